@@ -21,6 +21,10 @@ class MachineError(GpubenchError):
     exit_code = 3
 
 
+class RunWarning(UserWarning):
+    """Raised in the worker for something that the user should hear of, and passed on to them."""
+
+
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
     """Whatever is wrong with the input read inside becomes an InputError that names this place first."""

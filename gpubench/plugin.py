@@ -15,6 +15,7 @@ from gpubench.backends.registry import PLUGIN_KERNELS
 from gpubench.errors import InputError, suggest
 from gpubench.files import digest
 from gpubench.ops import DTYPES, OPS, PASSES, Arrays, Case, Image, Op, Sequences, Tensor, Vector
+from gpubench.sources import with_imports
 
 __all__ = [
     "Arrays",
@@ -106,7 +107,7 @@ def kernel(
                 return workspace_bytes(self.case, tile)
 
             def sources(self) -> tuple[Path, ...]:
-                return files
+                return tuple(sorted(with_imports(files)))
 
             def bind(self, tile: Tile, buffers: Buffers) -> Launch:
                 return (

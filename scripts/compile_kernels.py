@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from gpubench.backends import kernel_for
-from gpubench.backends.cuda.program import CudaKernel, toolchain
+from gpubench.backends.cuda.program import CudaKernel
 from gpubench.devices import DeviceInfo
+from gpubench.devices.toolchain import toolchain
 from gpubench.files import PACKAGE
 from gpubench.suite import Selection, expand, load_suite
 

@@ -1,18 +1,21 @@
 """The one interface through which a kernel is tuned, checked and timed."""
 
 import inspect
-import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from gpubench.devices import DeviceInfo
-from gpubench.files import PACKAGE, source_digest
-from gpubench.ops import Case, Tensor
+import numpy as np
 
-Tile = dict[str, int]
+from gpubench.backends.tiles import Tile, TileTable
+from gpubench.devices import DeviceInfo
+from gpubench.files import PACKAGE
+from gpubench.ops import Case, Tensor
+from gpubench.sources import source_digest, with_imports
+
 # Device arrays by tensor name, with "workspace" as bytes. The runner owns them.
 Buffers = Mapping[str, Any]
 
@@ -27,9 +30,23 @@ class Launch:
     capturable: bool = True
     # The main GPU kernel's threads, registers, shared_bytes, local_bytes and occupancy.
     usage: dict[str, Any] | None = None
+    # Redoes what a library needs outside the timing when the inputs have changed, such as a copy in its own layout.
+    refresh: Callable[[], None] | None = None
 
     def __call__(self, stream: Any) -> None:
         self.run(stream)
+
+
+@dataclass(frozen=True)
+class Build:
+    """Compiling that any process can do without a device, since it leaves its code in the cache on disk."""
+
+    key: str
+    function: Callable[..., object]  # at a module's top level, so that it can be pickled
+    arguments: tuple[Any, ...]
+
+    def run(self) -> None:
+        self.function(*self.arguments)
 
 
 class Kernel(ABC):
@@ -44,6 +61,8 @@ class Kernel(ABC):
     follows_suite: ClassVar[bool] = False
     # A vendor's library: it is given its best settings even under --no-tune, and may pick an inexact algorithm.
     is_vendor: ClassVar[bool] = False
+    # A backend whose kernel has the same tiles and compiles faster. This kernel tries the tiles that won there.
+    follows: ClassVar[str | None] = None
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         self.case = case
@@ -88,14 +107,22 @@ class Kernel(ABC):
         """A rough guess at a possible tile's time, in any unit. Tiles far dearer than the cheapest are not tried."""
         return 1.0
 
+    def costs(self, tiles: TileTable) -> np.ndarray:
+        """Each tile's cost, or infinity where it is impossible. A kernel with a large space does this as arrays."""
+        return np.array([math.inf if self.impossible(tile) else self.cost(tile) for tile in tiles], float)
+
     def cheapest(self, space: dict[str, list[int]]) -> Tile:
         """The possible tile of least cost in a space, or its first if none is possible."""
-        tiles = [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
-        return min((tile for tile in tiles if not self.impossible(tile)), key=self.cost, default=tiles[0])
+        tiles = TileTable.of(space)
+        return tiles.tile(int(np.argmin(self.costs(tiles))))
 
     def trial_batch(self) -> int:
         """The batch at which tiles may be screened."""
         return self.case.op.batch
+
+    def trial_case(self) -> Case:
+        """The slice of the case on which tiles may be screened."""
+        return self.case if self.trial_batch() == self.case.op.batch else self.case.with_batch(self.trial_batch())
 
     def workspace_bytes(self, tile: Tile) -> int:
         return 0
@@ -107,13 +134,21 @@ class Kernel(ABC):
     def compile(self, tile: Tile) -> None:  # noqa: B027
         """Does the slow part of `bind` ahead of it. Called from several threads at once."""
 
+    def builds(self, tile: Tile) -> list[Build]:
+        """What `compile` would find missing from the cache on disk, for other processes to compile ahead of it."""
+        return []
+
     @abstractmethod
     def bind(self, tile: Tile, buffers: Buffers) -> Launch: ...
+
+    def release(self) -> None:  # noqa: B027
+        """Called once the case's launches and buffers are gone, to free what a library still holds for it."""
 
     def sources(self) -> tuple[Path, ...]:
         """The files and folders whose editing makes earlier trials stale."""
         files = {Path(inspect.getfile(kind)) for kind in type(self).__mro__ if issubclass(kind, Kernel)}
-        return tuple(sorted({file.parent if file.is_relative_to(PACKAGE) else file for file in files}))
+        own = {file.parent for file in files if file.is_relative_to(PACKAGE)}
+        return tuple(sorted(own | with_imports(file for file in files if not file.is_relative_to(PACKAGE))))
 
     def fingerprint(self) -> str:
         return source_digest(*self.sources())

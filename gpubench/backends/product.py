@@ -10,6 +10,8 @@ every pass of a convolution, so no core knows what a convolution is.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpubench.backends.tiles import Each
+
 
 class Axis(NamedTuple):
     """An axis's digits, slowest first."""
@@ -108,9 +110,9 @@ class Product:
         return Access(along_depth, vector, bounded and not (self.phased and operand is self.left))
 
 
-def ceil_div(total: int, part: int) -> int:
+def ceil_div(total: Each, part: Each) -> Each:
     return -(-total // part)
 
 
-def round_up(total: int, part: int) -> int:
+def round_up(total: Each, part: Each) -> Each:
     return ceil_div(total, part) * part

@@ -52,7 +52,7 @@ def _confirmed(
     from gpubench.cli.output import say
     from gpubench.results.history import Key
     from gpubench.runner import Progress
-    from gpubench.runner.confirm import measure_again
+    from gpubench.runner.remeasure import measure_again
 
     findings, remeasured, deadline, announced = judged([]), [], time.monotonic() + _CONFIRMATION_S, 0
     for attempt in itertools.count():

@@ -58,7 +58,7 @@ NoTune = Annotated[bool, Option("--no-tune", help="Run the suite's tiles, or the
 Trials = Annotated[int | None, _option("--trials", "N", "The most tiles to try for a case.")]
 Budget = Annotated[
     float | None,
-    _option("--budget", "SECONDS", "Tuning time for the whole run: by default 240 on a GPU, 85 on a CPU."),
+    _option("--budget", "SECONDS", "Tuning time for the whole run: by default 240 on a GPU, at most 85 on a CPU."),
 ]
 Samples = Annotated[
     int | None, _option("--samples", "N", "Time exactly this many launches, rather than until the median settles.")
@@ -99,19 +99,3 @@ def share(text: str | None, default: float) -> float:
     if not 0 <= value < 1e4:
         raise InputError(f"--threshold: expected a size such as 5% or 0.05, got '{text}'")
     return value / 100 if "%" in text or value >= 1 else value
-
-
-def runner_keywords(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A command's parameters as the keywords of `gpubench.run`."""
-    keywords = {
-        name: value for name, value in parameters.items() if value is not None and name not in ("suite", "format_")
-    }
-    for name in ("tune", "flush"):
-        keywords[name] = not keywords.pop(f"no_{name}", False)
-    tags: dict[str, str] = {}
-    for text in keywords.get("tags", ()):
-        key, separator, value = text.partition("=")
-        if not key or not separator or key in tags:
-            raise InputError(f"--tag: expected KEY=VALUE with each key once, got '{text}'")
-        tags[key] = value
-    return keywords | {"tags": tags}

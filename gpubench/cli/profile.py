@@ -1,25 +1,27 @@
-import inspect
-from typing import Any
-
 from gpubench.cli import options as o
-from gpubench.cli.run import CLUSTER_OPTIONS, run
+from gpubench.cli.groups import LabelFlags, SelectionFlags, TileFlags, TimingFlags, keywords_of, with_groups
 from gpubench.errors import InputError
 
 
-def profile(**parameters: Any) -> None:
+@with_groups
+def profile(
+    suite: o.Suite,
+    *,
+    device: o.Device = "auto",
+    selection: SelectionFlags,
+    tiles: TileFlags,
+    timing: TimingFlags,
+    labels: LabelFlags,
+    out: o.ResultOut = None,
+    format_: o.Format = None,
+) -> None:
     """Run a suite and say why each case takes the time that it does."""
     from gpubench import runner
     from gpubench.cli.progress import execute
     from gpubench.report.profile import profile_page
 
-    if parameters["format_"] in ("junit", "github-benchmark"):
-        raise InputError(f"--format {parameters['format_']} is for run, verify, report and gate")
-    plugins = [part for path in parameters["plugins"] or () for part in ("--plugin", str(path))]
-    execute(runner.run, parameters, lambda result: profile_page(result, [parameters["suite"], *plugins]))
-
-
-# It takes the options of `run` on one device.
-_own = [one for name, one in inspect.signature(run).parameters.items() if name not in (*CLUSTER_OPTIONS, "step")]
-_own = [one.replace(annotation=o.Device) if one.name == "device" else one for one in _own]
-profile.__signature__ = inspect.Signature(_own)  # type: ignore[attr-defined]
-profile.__annotations__ = {one.name: one.annotation for one in _own}
+    if format_ in ("junit", "github-benchmark"):
+        raise InputError(f"--format {format_} is for run, verify, report and gate")
+    plugins = [part for path in selection.plugins or () for part in ("--plugin", str(path))]
+    keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "out": out}
+    execute(runner.run, suite, keywords, lambda result: profile_page(result, [suite, *plugins]), format_)

@@ -11,7 +11,6 @@ from rich.progress import Progress as Bar
 from rich.table import Column
 from rich.text import Text
 
-from gpubench.cli.options import runner_keywords
 from gpubench.cli.output import emit, say
 from gpubench.devices import DeviceInfo
 from gpubench.report import Page
@@ -61,6 +60,10 @@ class ConsoleProgress(Progress):
         self._ends = None if seconds_left is None else time.monotonic() + seconds_left
         self.bar.update(self._task, description=printable(what), ends=self._ends)
 
+    def note(self, message: str) -> None:
+        if not self._console.is_terminal:
+            self._line(message)
+
     def finished(self, case: CaseResult) -> None:
         self._done += 1
         self.bar.advance(self._task)
@@ -80,21 +83,25 @@ class ConsoleProgress(Progress):
 
 
 def execute(
-    action: Callable[..., Run], parameters: dict[str, Any], page: Callable[[Run], Page], saves: bool = True
+    action: Callable[..., Run],
+    suite: str,
+    keywords: dict[str, Any],
+    page: Callable[[Run], Page],
+    format_: str | None,
+    saves: bool = True,
 ) -> None:
-    """Runs a suite with a command's parameters, prints its page, and exits with its code."""
-    keywords = runner_keywords(parameters)
+    """Runs a suite, prints its page, and exits with its code."""
     progress = ConsoleProgress(keywords["device"].lower() == "cpu" or "cpu" in keywords.get("backends", ()))
     progress.bar.start()
     try:
-        result = action(parameters["suite"], progress=progress, **keywords)
+        result = action(suite, progress=progress, **keywords)
     finally:
         if not progress.bar.disable:
             progress.bar.stop()
-    emit(page(result), parameters["format_"])
+    emit(page(result), format_)
     if result.path:
         say(f"Saved {result.path} after {duration_text(result.seconds or 0)}.")
-    elif saves or parameters["out"]:
+    elif saves or keywords["out"]:
         say("error: the result could not be saved. Free some space and rerun.")
         raise typer.Exit(result.exit_code or 3)
     raise typer.Exit(result.exit_code)

@@ -4,22 +4,16 @@ from typing import Annotated
 from typer import Option
 
 from gpubench.cli import options as o
+from gpubench.cli.groups import SelectionFlags, TileFlags, keywords_of, with_groups
 
 
+@with_groups
 def verify(
     suite: o.Suite,
+    *,
     device: o.Device = "auto",
-    backends: o.Backends = None,
-    layers: o.Layers = None,
-    passes: o.Passes = None,
-    dtypes: o.DTypes = None,
-    batches: o.Batches = None,
-    plugins: o.Plugins = None,
-    kernels: o.Kernels = None,
-    tiles_from: o.TilesFrom = None,
-    no_tune: o.NoTune = False,
-    trials: o.Trials = None,
-    timeout: o.Timeout = None,
+    selection: SelectionFlags,
+    tiles: TileFlags,
     out: o.ResultOut = None,
     format_: o.Format = None,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Save each case's tensors here as .npz.")] = None,
@@ -32,9 +26,10 @@ def verify(
     ] = None,
 ) -> None:
     """Check a suite's kernels against the CPU references, without timing."""
-    parameters = dict(locals())
     from gpubench import runner
     from gpubench.cli.progress import execute
     from gpubench.report.run import verify_page
 
-    execute(runner.verify, parameters, verify_page, saves=False)
+    checks = {"dump": dump, "all_tiles": all_tiles, "chain": chain, "images": images}
+    keywords = keywords_of(selection, tiles) | checks | {"device": device, "out": out}
+    execute(runner.verify, suite, keywords, verify_page, format_, saves=False)

@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 import psutil
+import xxhash
 
 from gpubench.devices.conditions import Conditions
-from gpubench.devices.device import DeviceInfo
+from gpubench.devices.device import DeviceInfo, Scorer
+from gpubench.devices.memory import free_host_bytes
 from gpubench.errors import InputError
-from gpubench.threads import core_count
+from gpubench.threads import core_count, spans, thread_map
 
 _ALIGNMENT = 4096
+_PART_BYTES = 1 << 24  # that a thread fills or digests at once
 
 
 @cache
@@ -48,17 +51,6 @@ def _model_name() -> str:
     except (OSError, subprocess.SubprocessError):
         pass
     return platform.processor() or platform.machine()
-
-
-def free_host_bytes() -> int:
-    """Memory that can be had without swapping or passing a container's limit."""
-    available = int(psutil.virtual_memory().available)
-    try:
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return min(available, int((group / "memory.max").read_text()) - int(usage["anon"]))
-    except (OSError, ValueError, KeyError):
-        return available
 
 
 def describe() -> DeviceInfo:
@@ -101,6 +93,8 @@ class CpuMonitor:
 
 class CpuDevice:
     stream: Any = None
+    shares_host_memory = True
+    scorer: Scorer | None = None
 
     def __init__(self) -> None:
         self.info = describe()
@@ -123,11 +117,18 @@ class CpuDevice:
     def upload(self, target: np.ndarray, source: np.ndarray) -> None:
         target[...] = source
 
+    def filling(self, target: np.ndarray) -> nullcontext[np.ndarray]:
+        return nullcontext(target)
+
+    def digest(self, source: np.ndarray) -> str:
+        parts = thread_map(lambda span: xxhash.xxh3_128_digest(source[span].data), spans(source.size, _PART_BYTES))
+        return xxhash.xxh3_128_hexdigest(b"".join(parts))
+
     def download(self, source: np.ndarray) -> np.ndarray:
         return source
 
     def fill(self, target: np.ndarray, byte: int) -> None:
-        target.fill(byte)
+        thread_map(lambda span: target[span].fill(byte), spans(target.size, _PART_BYTES))
 
     def synchronize(self) -> None:
         """A launch has finished when it returns."""
@@ -137,6 +138,9 @@ class CpuDevice:
 
     def flush(self) -> None:
         """CPU results are taken with whatever the caches hold."""
+
+    def nothing(self, stream: None) -> None:
+        """What is timed is the call and the clock."""
 
     def delay(self, milliseconds: float) -> None:
         """There is no queue to get ahead of."""

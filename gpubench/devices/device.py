@@ -10,6 +10,9 @@ from pydantic import BaseModel, ConfigDict
 from gpubench.devices.conditions import Monitor
 
 Replay = Callable[[], object]
+# From an output, its float64 reference and float32 magnitudes as bytes, and its dtype's roundoff and underflow: the
+# largest error over magnitude, and the sum of the squares of them all.
+Scorer = Callable[[Any, Any, Any, float, float], tuple[float, float]]
 
 
 class DeviceInfo(BaseModel):
@@ -43,6 +46,8 @@ class Device(Protocol):
 
     info: DeviceInfo
     stream: Any  # what a launch receives: a cupy.cuda.Stream, or None
+    shares_host_memory: bool  # as a CPU and an integrated GPU do
+    scorer: Scorer | None  # for a device whose memory the host cannot read in place
 
     def monitor(self) -> Monitor: ...
 
@@ -56,6 +61,12 @@ class Device(Protocol):
 
     def upload(self, target: Any, source: np.ndarray) -> None: ...
 
+    def filling(self, target: Any) -> AbstractContextManager[np.ndarray]:
+        """Host bytes that become the target's when the context ends. On a CPU they are the target's own."""
+
+    def digest(self, source: Any) -> str:
+        """128 bits that change when any of these bytes does."""
+
     def download(self, source: Any) -> np.ndarray:
         """The contents of a device array, valid until the device next writes to it."""
 
@@ -68,7 +79,10 @@ class Device(Protocol):
         """The launch as a graph, or None if it cannot be recorded as one."""
 
     def flush(self) -> None:
-        """Evicts the L2 cache."""
+        """Evicts the L2 cache, and leaves no line in it that has yet to be written back."""
+
+    def nothing(self, stream: Any) -> None:
+        """An empty launch."""
 
     def delay(self, milliseconds: float) -> None:
         """Keeps the stream busy, so that the host can queue what follows."""

@@ -8,6 +8,7 @@ from types import ModuleType
 from gpubench.devices import cpu
 from gpubench.devices.device import Device, DeviceInfo
 from gpubench.devices.driver import Driver, has_nvidia_card, query_driver
+from gpubench.devices.toolchain import conflicts, installed
 from gpubench.errors import InputError, MachineError, install_hint, suggest
 
 _OR_CPU = "To measure the CPU instead, pass --device cpu."
@@ -64,11 +65,15 @@ def open_device(text: str) -> Device:
     cuda = _cuda(driver)
     try:
         device: Device = cuda.CudaDevice(index)
+    except MachineError:
+        raise
     except Exception as error:  # CuPy, NVRTC and the driver each have their own types
+        fix = " ".join(conflicts(installed(), driver)) or (
+            f"this driver and GPU need the {driver.extra} extra and no other: in a fresh environment, "
+            f"{install_hint(driver.extra)}."
+        )
         raise MachineError(
-            f"cuda:{index} cannot compile and launch a kernel: {type(error).__name__}: {error}. This driver and GPU "
-            f"need the {driver.extra} extra and no other: in a fresh environment, {install_hint(driver.extra)}. "
-            + _OR_CPU
+            f"cuda:{index} cannot compile and launch a kernel ({type(error).__name__}: {error}): {fix} {_OR_CPU}"
         ) from None
     return device
 

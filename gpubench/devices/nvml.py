@@ -56,7 +56,10 @@ class GpuMonitor:
             instance = nvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-"))
             return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
 
-        self._handle = _read(lambda nvml: nvml.nvmlDeviceGetHandleByUUID(uuid)) or _read(parent_of_instance)
+        board = _read(lambda nvml: nvml.nvmlDeviceGetHandleByUUID(uuid))
+        self._handle = board or _read(parent_of_instance)
+        # Under MIG the board's clocks are the instance's, but its processes and energy are every instance's.
+        self._is_instance = not board or bool((self._get("MigMode") or [0])[0])
         self._seen: dict[str, list[float]] = {"clock": [], "memory": [], "power": [], "temperature": []}
         self._reasons = 0
         self._next_poll = 0.0
@@ -82,7 +85,8 @@ class GpuMonitor:
         self._next_poll = time.monotonic() + _POLL_S
 
     def conditions(self) -> Conditions:
-        processes, limit_mw = self._get("ComputeRunningProcesses"), self._get("EnforcedPowerLimit")
+        processes = None if self._is_instance else self._get("ComputeRunningProcesses")
+        limit_mw = self._get("EnforcedPowerLimit")
         return Conditions(
             clock_mhz=min(self._seen["clock"], default=None),
             max_clock_mhz=self._get("MaxClockInfo", _CLOCK_SM),
@@ -96,5 +100,5 @@ class GpuMonitor:
         )
 
     def energy_j(self) -> float | None:
-        millijoules = self._get("TotalEnergyConsumption")
+        millijoules = None if self._is_instance else self._get("TotalEnergyConsumption")
         return None if millijoules is None else millijoules / 1e3

@@ -1,23 +1,17 @@
 """Device memory with a guard band on either side."""
 
 import math
-import zlib
 
 import numpy as np
 
 from gpubench.devices import Device
 from gpubench.measure.layout import batch_last_shape, from_batch_last, to_batch_last
 from gpubench.ops import Case, Tensor
-from gpubench.threads import spans, thread_map
 
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float format, and no valid index
 # Around outputs: a finite number, since adding to a NaN would leave its bits as they were.
 _FENCE = 0x4B
-
-
-def _checksum(raw: np.ndarray) -> list[int]:
-    return thread_map(lambda span: zlib.crc32(raw[span].data), spans(raw.size, 1 << 24))
 
 
 class Buffer:
@@ -26,7 +20,7 @@ class Buffer:
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype, is_input: bool = False) -> None:
         self._device, self._shape, self._dtype = device, shape, dtype
         self._guard = POISON if is_input else _FENCE
-        self._loaded: list[int] = []
+        self.loaded_digest = ""  # of what was last put in
         size = math.prod(shape) * dtype.itemsize
         block = device.allocate(size + 2 * GUARD_BYTES)
         self._bytes = block[GUARD_BYTES : GUARD_BYTES + size]
@@ -38,12 +32,6 @@ class Buffer:
         for guard in self._guards.values():
             self._device.fill(guard, self._guard)
 
-    def load(self, values: np.ndarray) -> None:
-        raw = np.ascontiguousarray(values, self._dtype).reshape(-1).view(np.uint8)
-        self._loaded = _checksum(raw)
-        self._device.upload(self._bytes, raw)
-        self._raise_guards()
-
     def poison(self) -> None:
         self._device.fill(self._bytes, POISON)
         self._raise_guards()
@@ -51,8 +39,11 @@ class Buffer:
     def read(self) -> np.ndarray:
         return self._device.download(self._bytes).view(self._dtype).reshape(self._shape)
 
+    def digest(self) -> str:
+        return self._device.digest(self._bytes)
+
     def is_unchanged(self) -> bool:
-        return _checksum(self._device.download(self._bytes)) == self._loaded
+        return self.digest() == self.loaded_digest
 
     def breach(self) -> str | None:
         """Which side's guard was written to, if either."""
@@ -67,14 +58,29 @@ class TensorBuffer(Buffer):
         super().__init__(
             device, batch_last_shape(tensor) if batch_last else tensor.shape, case.storage(tensor), is_input
         )
-        self._tensor, self._batch_last = tensor, batch_last
+        self.tensor, self.batch_last = tensor, batch_last
 
     def set(self, values: np.ndarray) -> None:
-        self.load(to_batch_last(self._tensor, values) if self._batch_last else values)
+        with self._device.filling(self._bytes) as raw:
+            self._lay_out(values, raw.view(self._dtype).reshape(self._shape))
+        self.loaded_digest = self.digest()
+        self._raise_guards()
+
+    def laid_out(self, values: np.ndarray, dtype: type) -> np.ndarray:
+        """A copy on the host in this buffer's layout."""
+        target: np.ndarray = np.empty(self._shape, dtype)
+        self._lay_out(values, target)
+        return target
+
+    def _lay_out(self, values: np.ndarray, target: np.ndarray) -> None:
+        if self.batch_last:
+            to_batch_last(self.tensor, values.reshape(self.tensor.shape), target)
+        else:
+            target[...] = values.reshape(self._shape)
 
     def values(self) -> np.ndarray:
         """On a CPU this may be the buffer's own memory."""
-        values = from_batch_last(self._tensor, self.read()) if self._batch_last else self.read()
-        if self._tensor.touched:
+        values = from_batch_last(self.tensor, self.read()) if self.batch_last else self.read()
+        if self.tensor.touched:
             values = np.where(values.view(np.int32) == -1, np.float32(0), values)  # still poisoned
-        return values if self._tensor.is_integer else values.astype(np.float32, copy=False)
+        return values if self.tensor.is_integer else values.astype(np.float32, copy=False)

@@ -1,4 +1,4 @@
-"""Measures what a device can reach at best, for the roofline."""
+"""Measures what a device can reach at best, for the roofline, and the least time that it can report."""
 
 import time
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from gpubench.measure.timing import Timer, measure
 
 _LONG_ENOUGH_MS = {"cuda": 2.0, "cpu": 20.0}
 _PATIENCE_S = 0.1
+_FLOOR = Stopping(10, 50, seconds=0.1, precision=0.01)
 
 
 def _best_ms(device: Device, launch: Launch, stopping: Stopping) -> float:
@@ -36,3 +37,10 @@ def measure_ceilings(device: Device, names: Iterable[str]) -> dict[str, float]:
         if probe:
             found[name] = probe[1] / _best_ms(device, probe[0], Stopping(2, 100, 0.5, precision=-1)) / 1e6
     return found
+
+
+def measure_floors(device: Device, flush: bool) -> dict[str, float]:
+    """The median milliseconds of an empty launch, by timing method."""
+    device.nothing(device.stream)
+    timers = [Timer(device, Launch(device.nothing, capturable=capturable), flush) for capturable in (True, False)]
+    return {timer.method: series.median_ms for timer, series in zip(timers, measure(timers, _FLOOR), strict=True)}

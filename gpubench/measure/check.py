@@ -48,6 +48,11 @@ def bounds_for(case: Case, inexact: bool = False, roundings: float = 0.0) -> Bou
     return Bounds(worst, 1.5 * ROUNDOFF)
 
 
+def is_within(error: float, rms_error: float, elements: int, bounds: Bounds) -> bool:
+    """Whether an output with these errors passes. The mean of few elements is noisy, so it gets some room."""
+    return error <= bounds.worst and rms_error <= bounds.rms * (1 + 3 / math.sqrt(elements))
+
+
 def check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
     """Real-valued data is held to the bounds, and integer data to equality."""
     if data.magnitudes is None:
@@ -110,7 +115,7 @@ def _within(
     if count:
         how = f"are beyond the error bound {bounds.worst:.1e}"
         failure = f"{_describe(name, got, expected, count, at, how)}, an error of {error:.1e}"
-    elif rms > bounds.rms * (1 + 3 / math.sqrt(flat.size)):  # the mean of few elements is noisy
+    elif not is_within(error, rms, flat.size, bounds):
         how = f"have a root-mean-square error of {rms:.1e}, beyond float32's {bounds.rms:.1e}"
         failure = _describe(name, got, expected, flat.size, at, how)
     return Verdict(error, rms if math.isfinite(rms) else math.inf, bounds, failure)

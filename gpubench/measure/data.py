@@ -3,8 +3,9 @@
 import math
 import zlib
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -12,12 +13,13 @@ from threadpoolctl import threadpool_limits
 from gpubench.ops import Arrays, Case, Tensor
 from gpubench.threads import spans, thread_map
 
-_RANDOM_CHUNK = 1 << 20
+_FRESH = 1 << 18  # random values that are drawn for a tensor
+_NOISE_BLOCK = 131071  # a prime, so that no stride of a tensor lines up with it
+_BLOCKS_A_TASK = 16
 _REFERENCE_CHUNK = 1 << 19  # activation elements; a convolution's patches are several times as many
 
 
-@dataclass(frozen=True)
-class Data:
+class Data(NamedTuple):
     inputs: Arrays
     expected: Arrays
     # Each expected element's sum of its terms' magnitudes. None for integer data, where nothing may round.
@@ -32,9 +34,8 @@ def _is_whole(case: Case) -> bool:
 def host_bytes(case: Case) -> int:
     """Roughly the most host memory that checking a case takes, apart from a CPU's own buffers."""
     inputs, outputs = ([tensor.size for tensor in side.values()] for side in (case.inputs, case.outputs))
-    copies = 2 if case.op.is_exact else 1
     working = 16 * sum(inputs + outputs) if _is_whole(case) else 8 * max(inputs + outputs)
-    return 4 * copies * sum(inputs) + (8 + 4 * copies) * sum(outputs) + working
+    return 4 * sum(inputs) + 12 * sum(outputs) + working
 
 
 def real_data(case: Case, true_output: bool = False) -> Data:
@@ -99,6 +100,11 @@ def _stored_outputs(case: Case, inputs: Arrays) -> Arrays:
 
 
 def exact_data(case: Case) -> Data:
+    inputs = exact_inputs(case)
+    return Data(inputs, exact_outputs(case, inputs), None)
+
+
+def exact_inputs(case: Case) -> Arrays:
     """Non-zero integers so small that a float32 sum of their products is exact in any order.
 
     Past 2^24 terms even ones can overflow that range in principle, but with random signs no partial sum comes near it.
@@ -106,33 +112,43 @@ def exact_data(case: Case) -> Data:
     # Large sums would hide a fault in the rounding of a 16-bit output.
     most = 4 if case.dtype in ("float32", "tf32") else 2
     largest = max(1, min(most, math.isqrt((2**24 - 1) // case.op.terms(case.pass_))))
-    inputs = seeded(case, case.inputs, largest)
+    return seeded(case, case.inputs, largest)
+
+
+def exact_outputs(case: Case, inputs: Arrays) -> Arrays:
     expected = evaluate(case, inputs, np.float32)
     for name, tensor in case.outputs.items():
         with np.errstate(over="ignore"):
             expected[name] = expected[name].astype(case.storage(tensor), copy=False).astype(np.float32, copy=False)
-    return Data(inputs, expected, None)
+    return expected
 
 
 def _random(case: Case, name: str, tensor: Tensor, largest_integer: int = 0) -> np.ndarray:
-    values = np.empty(tensor.size, np.float32)
+    """A large tensor's blocks are copied from random places in one ring of noise, ten times faster than drawing them.
 
-    def fill(span: slice) -> None:
-        part = values[span]
-        np.random.default_rng([zlib.crc32(name.encode()), span.start]).random(out=part, dtype=np.float32)
-        part -= np.float32(0.5)
-        if largest_integer:
-            part *= np.float32(2 * largest_integer)
-            np.floor(part, out=part)
-            part += part >= 0
-        else:
-            # The odd factor fills every bit of the mantissa, so that a kernel which drops some shows it.
-            part *= np.float32(2 * 0.9973 * tensor.limit)
-            part[:] = case.dtype_of(tensor).round(part)
-        if name == "y":
-            np.maximum(part, 0, out=part)  # as a ReLU leaves it
+    The ring holds each value with both signs, so that long sums still cancel.
+    """
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    noise = generator.random(min(tensor.size, _FRESH), np.float32) - np.float32(0.5)
+    if largest_integer:
+        noise = np.floor(noise * np.float32(2 * largest_integer))
+        noise += noise >= 0
+    else:
+        # The odd factor fills every bit of the mantissa, so that a kernel which drops some shows it.
+        noise = case.dtype_of(tensor).round(noise * np.float32(2 * 0.9973 * tensor.limit))
+    ring = np.concatenate([noise, -noise, noise[:_NOISE_BLOCK]]) if tensor.size > _FRESH else noise
+    if name == "y":
+        ring = np.maximum(ring, 0)  # as a ReLU leaves it
+    if tensor.size <= _FRESH:
+        return ring.reshape(tensor.shape)
+    values, blocks = np.empty(tensor.size, np.float32), spans(tensor.size, _NOISE_BLOCK)
+    starts = generator.integers(2 * _FRESH, size=len(blocks))
 
-    thread_map(fill, spans(tensor.size, _RANDOM_CHUNK))
+    def fill(numbers: slice) -> None:
+        for block, start in zip(blocks[numbers], starts[numbers], strict=True):
+            values[block] = ring[start : start + block.stop - block.start]
+
+    thread_map(fill, spans(len(blocks), _BLOCKS_A_TASK))
     return values.reshape(tensor.shape)
 
 
@@ -154,7 +170,9 @@ def evaluate(case: Case, inputs: Arrays, precision: type[np.floating], magnitude
     if len(chunks) == 1:
         return function(case.pass_, {name: converted(values) for name, values in inputs.items()})
     outputs: Arrays = {
-        name: np.zeros(tensor.shape, np.int32 if tensor.role == "index" else precision)
+        name: (np.empty if tensor.batched else np.zeros)(
+            tensor.shape, np.int32 if tensor.role == "index" else precision
+        )
         for name, tensor in case.outputs.items()
     }
     lock = Lock()

@@ -5,6 +5,9 @@ import numpy as np
 from gpubench.ops import Tensor
 from gpubench.threads import spans, thread_map
 
+_BLOCK = 1 << 16  # elements that are transposed at once, which stay in the L2 cache
+_BLOCK_SIDE = 128
+
 
 def batch_last_shape(tensor: Tensor) -> tuple[int, ...]:
     if tensor.role == "sequence":
@@ -14,14 +17,16 @@ def batch_last_shape(tensor: Tensor) -> tuple[int, ...]:
     return (*tensor.shape[1:], tensor.shape[0]) if tensor.batched else tensor.shape
 
 
-def to_batch_last(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+def to_batch_last(tensor: Tensor, values: np.ndarray, target: np.ndarray) -> None:
+    """Writes into a contiguous array of the batch-last shape, converting to its dtype."""
     if tensor.role == "weight":
         values = np.moveaxis(values, 1, -1)
     elif tensor.role == "sequence":
         values = values.reshape(-1, values.shape[2])
     elif not tensor.batched:
-        return values
-    return _transposed(values.reshape(len(values), -1)).reshape(batch_last_shape(tensor))
+        target[...] = values
+        return
+    _transpose(values.reshape(len(values), -1), target.reshape(-1, len(values)))
 
 
 def from_batch_last(tensor: Tensor, values: np.ndarray) -> np.ndarray:
@@ -34,16 +39,20 @@ def from_batch_last(tensor: Tensor, values: np.ndarray) -> np.ndarray:
 
 
 def _transposed(matrix: np.ndarray) -> np.ndarray:
-    """A transposed copy, made in blocks that fit the cache: several times faster than NumPy's own on large arrays."""
     result = np.empty(matrix.shape[::-1], matrix.dtype)
+    _transpose(matrix, result)
+    return result
+
+
+def _transpose(matrix: np.ndarray, result: np.ndarray) -> None:
+    """In blocks that fit the cache, which is several times faster than NumPy's own on large arrays."""
     source, target = (matrix, result) if matrix.shape[0] >= matrix.shape[1] else (matrix.T, result.T)
-    step = 65536 // min(source.shape[1], 128)
+    step = _BLOCK // min(source.shape[1], _BLOCK_SIDE)
 
     def copy(block: slice) -> None:
         for start in range(block.start, block.stop, step):
             rows = slice(start, start + step)
-            for columns in spans(source.shape[1], 128):
+            for columns in spans(source.shape[1], _BLOCK_SIDE):
                 target[columns, rows] = source[rows, columns].T
 
-    thread_map(copy, spans(len(source), 16 * step))
-    return result
+    thread_map(copy, spans(len(source), step * max(1, 16 * _BLOCK_SIDE // max(source.shape[1], _BLOCK_SIDE))))

@@ -38,7 +38,8 @@ def median_uncertainty(samples: Sequence[float]) -> float:
 
 WARM_UP_S = 0.05
 TRIAL = Stopping(1, 7, seconds=0.03, precision=0.01)
-RACE = Stopping(3, 40, seconds=0.3, precision=0.003)
+LONG_TRIAL_S = 0.01
+RACE = {"cuda": Stopping(3, 40, seconds=0.3, precision=0.003), "cpu": Stopping(3, 40, seconds=0.15, precision=0.003)}
 FINAL = {
     "cuda": Stopping(10, 500, seconds=1.0, precision=0.002, span_s=0.2),
     "cpu": Stopping(6, 200, seconds=0.5, precision=0.005, span_s=0.3),

@@ -53,7 +53,10 @@ def roofline(run: Run, parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]
     traces: list[dict[str, Any]] = []
     for title, part in parts:
         timed = part[(part["gflop_s"] > 0) & (part["intensity"] > 0)]
-        points = {"x": timed["intensity"].tolist(), "y": timed["gflop_s"].tolist(), "text": _text(case_names(timed))}
+        # Without the products with padding, which a kernel may skip, and which would put it above the roof.
+        useful = timed["useful_flops"].astype(float).fillna(timed["flops"]) / timed["flops"]
+        x, y = (timed["intensity"] * useful).tolist(), (timed["gflop_s"] * useful).tolist()
+        points = {"x": x, "y": y, "text": _text(case_names(timed))}
         hover = "%{text}<br>%{y:,.4r} GFLOP/s at %{x:.3r} FLOP/B"
         traces.append(
             {
@@ -73,7 +76,7 @@ def roofline(run: Run, parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]
             line = {"x": xs, "y": [xs[0] * bandwidth, peak, peak], "line": {"color": "#6b7686", "width": 1.5}}
             traces.append({"mode": "lines", "name": f"{_text([name])[0]} ceiling", "hoverinfo": "name+y"} | line)
     logarithmic = {"type": "log", "dtick": 1}
-    return [Chart("Roofline", traces, _layout("FLOP per byte", "GFLOP/s", logarithmic, logarithmic))]
+    return [Chart("Roofline", traces, _layout("useful FLOP per byte", "useful GFLOP/s", logarithmic, logarithmic))]
 
 
 def landscape(name: str, case: CaseResult) -> list[Chart]:

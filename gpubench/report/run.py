@@ -170,8 +170,8 @@ def trials_page(run: Run) -> Page:
             for order, trial in sorted(enumerate(case.trials, 1), key=lambda pair: pair[1].median_ms or float("inf"))
         ]
         if rows:
-            slices = {trial.batch for trial in case.trials if trial.batch}
-            caption = f"Screened at batch {slices.pop()}; the best few then raced at full size." if slices else ""
+            shares = {trial.share or (trial.batch or case.batch) / case.batch for trial in case.trials} - {1}
+            caption = f"These times are for a slice with {shares.pop():.0%} of the case's work." if shares else ""
             title = f"{name} ({','.join(case.trials[0].tile)})"
             page.blocks.append(Table(title, [">try", "tile", ">ms", "outcome", "reason"], rows, caption))
     if page.frame.empty:

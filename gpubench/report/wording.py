@@ -22,7 +22,10 @@ FLAGS = {
     "joint": ("J", "PyTorch cannot run these backward passes apart. Its coefficient time is of both, and is what "
               "totals and ratios use"),
     "above_ceiling": ("^", "faster than the measured ceiling: the data stayed in a cache, or the kernel does less "
-                      "arithmetic or has faster instructions than the probe. --retune measures the ceilings again"),
+                      "arithmetic or has faster instructions than the probe"),
+    "near_floor": ("L", "a third or more of the time is that of an empty launch, so it says little about the kernel. "
+                   "Use a larger batch, or --step"),
+    "untuned": ("U", "untuned: no other tile was tried, so this need not be the device's best"),
 }  # fmt: skip
 
 MMA_NOTE = (

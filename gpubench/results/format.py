@@ -12,6 +12,7 @@ from gpubench.ops import Case
 
 FORMAT = 1
 FAILED = ("wrong", "crashed", "timeout")
+UNTUNED = "untuned"  # the flag of a case that the tuning budget never reached
 
 Status = Literal["ok", "wrong", "crashed", "timeout", "skipped"]
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -28,6 +29,7 @@ class Trial(Record):
     reason: str | None = None
     median_ms: Milliseconds | None = None
     batch: int | None = None  # when it ran on a slice of the batch
+    share: float | None = None  # of the case's work, when it ran on any slice
     cached: bool = False
 
 
@@ -155,6 +157,7 @@ class Run(Record):
     tags: dict[str, str] = Field(default_factory=dict)
     settings: dict[str, Any] = Field(default_factory=dict)
     ceilings: dict[str, float] = Field(default_factory=dict)  # GB/s for "copy", and GFLOP/s for each dtype
+    launch_floor_ms: dict[str, float] = Field(default_factory=dict)  # an empty launch, by timing method
     imported: str | None = None  # the table of published times that it came from; gpubench did not measure these
     steps: list[StepResult] = Field(default_factory=list)
     cases: list[CaseResult]

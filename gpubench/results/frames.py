@@ -22,7 +22,7 @@ _FIGURES = [
 _COLUMNS = [
     "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "status", "reason", "tile", "tile_source", *_FIGURES,
     "limit", "exact", "flops", "bytes", "is_product", "samples", "method", "flush", "flags", "notes", "shape",
-    "repeat", "variant_of",
+    "repeat", "variant_of", "useful_flops",
 ]  # fmt: skip
 
 
@@ -34,13 +34,17 @@ def spread(samples: list[float]) -> float | None:
     return (high - low) / (2 * middle)
 
 
+def least_times(case: CaseResult, ceilings: dict[str, float]) -> dict[str, float]:
+    """The milliseconds that each of the case's two ceilings allows, by the ceiling's name, if both are known."""
+    flops = case.flops if case.useful_flops is None else case.useful_flops
+    amounts = {case.dtype if case.is_product else "float32": flops, "copy": case.bytes}
+    return {name: amounts[name] / ceilings[name] / 1e6 for name in amounts} if all(map(ceilings.get, amounts)) else {}
+
+
 def roofline(case: CaseResult, ceilings: dict[str, float]) -> tuple[float | None, str | None]:
     """The least time that the device's ceilings allow, and which of them sets it."""
-    peak, bandwidth = ceilings.get(case.dtype if case.is_product else "float32"), ceilings.get("copy")
-    if not peak or not bandwidth:
-        return None, None
-    flops = case.flops if case.useful_flops is None else case.useful_flops
-    return max((flops / peak / 1e6, "compute"), (case.bytes / bandwidth / 1e6, "memory"))
+    limits = [(ms, "memory" if name == "copy" else "compute") for name, ms in least_times(case, ceilings).items()]
+    return max(limits) if limits else (None, None)
 
 
 def counts_in_step(run: Run) -> list[int]:
@@ -125,12 +129,13 @@ def trials_frame(run: Run) -> "pd.DataFrame":
     rows = [
         case.model_dump(by_alias=True, include={*naming, "pass_"})
         | trial.model_dump(exclude={"batch"})
-        | {"trial_batch": trial.batch or case.batch, "chosen": trial.tile == case.tile}
+        | {"trial_batch": trial.batch or case.batch, "chosen": trial.tile == case.tile, "trial_share": trial.share or 1}
         for case in run.cases
         for trial in case.trials
     ]
     return pd.DataFrame(
-        rows, columns=[*naming, "tile", "status", "reason", "median_ms", "trial_batch", "cached", "chosen"]
+        rows,
+        columns=[*naming, "tile", "status", "reason", "median_ms", "trial_batch", "cached", "chosen", "trial_share"],
     )
 
 

@@ -5,20 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from gpubench.errors import InputError, suggest
+from gpubench.files import trim_cache
 from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
 from gpubench.results.frames import VENDOR
 from gpubench.results.store import require_writable
+from gpubench.runner.checked import CheckedRun
+from gpubench.runner.context import Context
+from gpubench.runner.earlier import EarlierTiles
 from gpubench.runner.images import load_images
-from gpubench.runner.jobs import EarlierTiles, JobRunner
-from gpubench.runner.messages import Hello, Job
-from gpubench.runner.options import DEFAULT_BUDGET_S, DEFAULT_TRIALS, Options, Place
+from gpubench.runner.options import Options, Place
 from gpubench.runner.progress import Progress
 from gpubench.runner.recorder import Recorder
-from gpubench.runner.supervisor import Supervisor
-from gpubench.runner.work import Work
+from gpubench.runner.steps import time_steps
+from gpubench.runner.timed import TimedRun
 from gpubench.suite import Entry, Suite, expand, load_suite
 from gpubench.suite.chain import chains_of
+from gpubench.threads import core_count
+from gpubench.tuning.effort import Effort
+from gpubench.worker import Job, Supervisor
+from gpubench.worker.compilers import CompilerPool
+from gpubench.worker.replies import Hello
+from gpubench.worker.requests import OWN_BACKENDS, Open
 
 
 def run(suite: Suite | Place, *, progress: Progress | None = None, **options: Any) -> Run:
@@ -32,11 +40,11 @@ def verify(suite: Suite | Place, *, progress: Progress | None = None, **options:
 
 
 def _backends(options: Options, timed: bool) -> list[str]:
-    """ "*" stands for the device's own. In a run the vendor's joins those, since it is there to be compared with."""
+    """In a run the vendor's joins the device's own, since it is there to be compared with."""
     if options.vendor_only:
         return [VENDOR]
     named = list(dict.fromkeys(options.backends))
-    return ["*", *named] if not named or (timed and named == [VENDOR]) else named
+    return [OWN_BACKENDS, *named] if not named or (timed and named == [VENDOR]) else named
 
 
 def _chosen(names: list[str], options: Options) -> list[str]:
@@ -80,6 +88,7 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
     entries, warn = expand(suite, options.selection), _once(progress.warn)
     if options.chains if timed else options.step:
         raise InputError("chain and images are options of verify, and step is one of run")
+    networks = []
     if options.chains or options.step:
         networks = chains_of(suite, entries, "--step" if timed else "--chain")
         entries = entries if timed else list(dict.fromkeys(entry for network in networks for _, entry in network))
@@ -89,37 +98,42 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
         require_writable(Path(options.out))
     if options.dump:
         require_writable(Path(options.dump, "dump.npz"))
-    plugins = [str(Path(path).resolve()) for path in options.plugins]
-    opening = ("start", options.wanted_device, _backends(options, timed), plugins, options.flush, bool(options.dump))
-    with Supervisor(options.timeout, opening) as worker:
-        hello: Hello = worker.start()
-        jobs = _jobs(entries, hello, options)
-        recorder, runner = Recorder(suite, hello, options, timed, warn), JobRunner(worker, options, earlier, warn)
-        work, complete = Work(worker, runner, recorder, options, progress, warn, jobs), False
-        recorder.run.settings = _settings(suite, options, hello, timed)
+    plugins = tuple(str(Path(path).resolve()) for path in options.plugins)
+    opening = Open(options.wanted_device, tuple(_backends(options, timed)), plugins, options.flush, bool(options.dump))
+    with Supervisor(opening, options.timeout, warn) as worker:
+        hello = worker.hello()
+        jobs, effort = _jobs(entries, hello, options), options.effort(hello.device.kind, suite.trials)
+        recorder, complete = Recorder(suite, hello, options.labels, timed, warn), False
+        recorder.run.settings = _settings(options, effort, timed)
+        compilers = CompilerPool(core_count(), warn)
+        context = Context(jobs, worker, compilers, recorder, progress, warn, earlier)
         progress.started(hello.device, len(jobs))
         try:
-            if options.chains:
-                work.verify_chains(networks, images)
+            if timed:
+                TimedRun(context, effort, options.sampling, options.flush).run()
+                time_steps(context, networks, options.sampling)
+            elif options.chains:
+                CheckedRun(context, options.checking).chains(networks, images)
             else:
-                work.each_case(timed)
-            if options.step:
-                work.time_steps(networks)
+                CheckedRun(context, options.checking).each_case()
             complete = True
         finally:
             recorder.close(complete)
+            compilers.stop()
             progress.closed(recorder.run)
         worker.finish()
+    trim_cache()
     return recorder.run
 
 
-def _settings(suite: Suite, options: Options, hello: Hello, timed: bool) -> dict[str, Any]:
+def _settings(options: Options, effort: Effort, timed: bool) -> dict[str, Any]:
+    """What the result says of how it was made."""
     chain = {"chain": True, "images": options.images and Path(options.images).name} if options.chains else {}
     return chain | {
         "command": "run" if timed else "verify",
-        "tune": timed and options.tunes,
-        "trials": options.trials or suite.trials or DEFAULT_TRIALS,
-        "budget_s": DEFAULT_BUDGET_S[hello.device.kind] if options.budget is None else options.budget,
-        "seed": options.seed,
+        "tune": timed and effort.tunes,
+        "trials": effort.trials,
+        "budget_s": effort.budget_s,
+        "seed": effort.seed,
         "samples": options.samples,
     }

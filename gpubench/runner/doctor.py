@@ -6,12 +6,18 @@ from typing import Literal, NamedTuple
 
 from gpubench.backends import default_backends
 from gpubench.devices import DeviceInfo, parse_device
+from gpubench.devices.driver import query_driver
+from gpubench.devices.toolchain import conflicts, installed
 from gpubench.errors import MachineError, install_hint
 from gpubench.files import cache_dir
 from gpubench.ops import Case, Matmul
-from gpubench.runner.messages import Hello, Job
-from gpubench.runner.options import DEFAULT_TIMEOUT_S
-from gpubench.runner.supervisor import Supervisor, WorkerFailure
+from gpubench.worker import Failed, Job, Skipped, Supervisor, WorkerFailure
+from gpubench.worker.requests import Confirm, ListDevices, MakePlan, Open, Sampling
+
+_MIG = (
+    "this is one instance of a partitioned GPU. Its clocks, power and temperature are the whole board's; energy and "
+    "other instances' processes cannot be told apart from its own, so they are not recorded"
+)
 
 
 class Finding(NamedTuple):
@@ -22,12 +28,11 @@ class Finding(NamedTuple):
 
 def find_devices(gpus: bool = True) -> list[DeviceInfo]:
     """The CPU comes last."""
-    with Supervisor(DEFAULT_TIMEOUT_S) as worker:
+    with Supervisor() as worker:
         try:
-            found: list[DeviceInfo] = worker.call("devices", gpus)
+            return worker.ask(ListDevices(gpus))
         except WorkerFailure as failure:
             raise MachineError(f"the devices cannot be listed: {failure}. gpubench doctor says more.") from None
-    return found
 
 
 def _cache() -> Finding:
@@ -43,28 +48,32 @@ def _backend(name: str, device: DeviceInfo) -> Finding:
     job = Job(Case(Matmul(m=24, n=40, k=56), "forward"), name, label="doctor")
     fix = "Reinstall the CUDA extra that suits the driver in a fresh environment. " if device.kind == "cuda" else ""
     try:
-        with Supervisor(DEFAULT_TIMEOUT_S, ("start", device.label, [name], [], True, False)) as worker:
-            plan = worker.call("plan", job, {}, {}, None)
-            if plan.skip:
-                return Finding(name, "note", plan.skip)
-            found = worker.call("conclude", job, plan.start, None, 3, False)
+        with Supervisor(Open(device.label, (name,))) as worker:
+            plan = worker.ask(MakePlan(job))
+            if isinstance(plan, Skipped):
+                return Finding(name, "note", plan.reason)
+            found = worker.ask(Confirm(job, plan.start, None, Sampling(samples=3)))
     except MachineError as error:
         return Finding(name, "failed", str(error))
     except WorkerFailure as failure:
         return Finding(name, "failed", f"{failure}. {fix}GPUBENCH_DEBUG=1 shows the traceback.")
-    if found["status"] != "ok":
-        return Finding(name, "failed", found["reason"])
-    return Finding(
-        name, "ok", f"a kernel compiled, ran, matched the reference and was timed by {found['timing'].method}"
-    )
+    if isinstance(found, Failed):
+        return Finding(name, "failed", found.reason)
+    return Finding(name, "ok", f"a kernel compiled, ran, matched the reference and was timed by {found.timing.method}")
+
+
+def _packages(wanted: str) -> list[Finding]:
+    driver = query_driver()
+    on_gpu = driver.capabilities and parse_device(wanted)[0] != "cpu"
+    return [Finding("packages", "failed", problem) for problem in conflicts(installed(), driver)] if on_gpu else []
 
 
 def examine(wanted: str) -> list[Finding]:
     parse_device(wanted)
-    findings = [_cache()]
+    findings = [_cache(), *_packages(wanted)]
     try:
-        with Supervisor(DEFAULT_TIMEOUT_S, ("start", wanted, [], [], True, False)) as worker:
-            hello: Hello = worker.start()
+        with Supervisor(Open(wanted)) as worker:
+            hello = worker.hello()
     except MachineError as error:
         return [*findings, Finding("device", "failed", str(error))]
     device = hello.device
@@ -74,6 +83,8 @@ def examine(wanted: str) -> list[Finding]:
     if device.kind == "cpu" and wanted == "auto":
         findings.append(Finding("GPU", "note", "no NVIDIA GPU is visible, so runs use the CPU"))
     findings.append(Finding("device", "ok", f"{device.label}: {device.name}, {device.architecture}"))
+    if "MIG" in device.name:
+        findings.append(Finding("MIG", "note", _MIG))
     findings += [_backend(name, device) for name in default_backends(device.kind)]
     absent = Finding("torch", "note", f"optional, for the vendor's times: {install_hint('torch')}")
     return [*findings, _backend("torch", device) if find_spec("torch") else absent]

@@ -1,25 +1,47 @@
-"""Everything that a user can choose about a run."""
+"""The keywords of `run` and `verify`, and the small groups in which the runner reads them."""
 
 import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from gpubench.backends import BACKENDS
 from gpubench.devices import parse_device
 from gpubench.errors import InputError, suggest
 from gpubench.suite import Selection
+from gpubench.tuning.effort import DEFAULT_TRIALS, PROFILES, Effort
+from gpubench.worker.requests import Sampling
+from gpubench.worker.supervisor import DEFAULT_TIMEOUT_S
+
+__all__ = ["DEFAULT_BUDGET_S", "DEFAULT_TIMEOUT_S", "DEFAULT_TRIALS", "Checking", "Labels", "Options", "Place"]
 
 Place = str | os.PathLike[str]
 
-DEFAULT_TRIALS = 64
-DEFAULT_BUDGET_S = {"cpu": 85.0, "cuda": 240.0}
-DEFAULT_TIMEOUT_S = 900.0
+DEFAULT_BUDGET_S = {kind: profile.budget_s for kind, profile in PROFILES.items()}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a result is marked with, and where it goes."""
+
+    machine: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    out: Path | None = None
+
+
+@dataclass(frozen=True)
+class Checking:
+    """What `verify` does besides checking each case's starting tile."""
+
+    dump: Path | None = None
+    all_tiles: bool = False
+    most_tiles: int | None = None
 
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is the command-line option of that name."""
+    """The public door: each field is the command-line option of that name. Nothing past `api` reads them."""
 
     device: str = "auto"
     backends: Sequence[str] = ()
@@ -75,6 +97,22 @@ class Options:
     @property
     def selection(self) -> Selection:
         return Selection(self.layers, self.passes, self.dtypes, self.batches)
+
+    @property
+    def labels(self) -> Labels:
+        return Labels(self.machine, dict(self.tags), Path(self.out) if self.out else None)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.samples, self.energy)
+
+    @property
+    def checking(self) -> Checking:
+        return Checking(Path(self.dump) if self.dump else None, self.all_tiles, self.trials)
+
+    def effort(self, device_kind: str, suite_trials: int | None) -> Effort:
+        trials = self.trials or suite_trials or DEFAULT_TRIALS
+        return Effort(PROFILES[device_kind], self.tunes, trials, self.budget, self.seed, self.retune)
 
     @property
     def chains(self) -> bool:

@@ -15,6 +15,9 @@ class Progress:
     def working(self, what: str, seconds_left: float | None) -> None:
         pass
 
+    def note(self, message: str) -> None:
+        """Says what a long stage with no finished cases is doing."""
+
     def finished(self, case: CaseResult) -> None:
         pass
 

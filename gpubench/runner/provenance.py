@@ -1,23 +1,8 @@
-"""Which software a result was measured with."""
+"""Which commit a result was measured at."""
 
-import platform
 import subprocess
-from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-
-from gpubench.backends.cuda.program import toolchain
-from gpubench.devices import DeviceInfo
-from gpubench.version import __version__
-
-
-def library_versions(device: DeviceInfo, backends: Iterable[str]) -> dict[str, Any]:
-    packages = ["numpy", "numba", "llvmlite", *(["torch"] if "torch" in backends else [])]
-    versions = {"gpubench": __version__, "python": platform.python_version()} | {
-        name: version(name) for name in packages
-    }
-    return versions | {"driver": device.driver} | (toolchain() if device.kind == "cuda" else {})
 
 
 def git_state(folder: Path) -> dict[str, Any]:

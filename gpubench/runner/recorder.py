@@ -9,49 +9,79 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from gpubench.ops import Case
 from gpubench.results import CaseResult, Run, write_run
-from gpubench.results.format import Machine, SuiteRecord, case_facts
+from gpubench.results.format import Machine, StepResult, SuiteRecord, case_facts
 from gpubench.results.frames import roofline
 from gpubench.results.store import default_path, require_writable
-from gpubench.runner.messages import Hello, Job
-from gpubench.runner.options import Options
+from gpubench.runner.finding import Finding
+from gpubench.runner.options import Labels
 from gpubench.runner.provenance import git_state
 from gpubench.suite import Entry, Suite
+from gpubench.worker import Failed, Job, Passed, Skipped
+from gpubench.worker.replies import Hello
 
 # Ceilings are measurements too, so a case has to pass one clearly to be flagged.
 _ABOVE_CEILING = 1.1
+# A time under this many empty launches is a third or more launch.
+_NEAR_FLOOR = 3
+
+
+def _fields(outcome: Passed | Failed | Skipped, record: type[CaseResult | StepResult]) -> dict[str, Any]:
+    """An outcome's fields have the names that the result file gives them."""
+    if isinstance(outcome, Skipped):
+        return {"status": "skipped", "reason": outcome.reason, "flags": ["too_large"] if outcome.too_large else []}
+    return {"status": "ok"} | {name: value for name, value in vars(outcome).items() if name in record.model_fields}
 
 
 class Recorder:
-    def __init__(self, suite: Suite, hello: Hello, options: Options, save: bool, warn: Callable[[str], None]) -> None:
+    def __init__(self, suite: Suite, hello: Hello, labels: Labels, save: bool, warn: Callable[[str], None]) -> None:
         self._began, self._warn = time.monotonic(), warn
         self.run = Run(
             id=uuid.uuid4().hex[:8],
             started=datetime.now(UTC),
             complete=False,
             suite=SuiteRecord(name=suite.name, layers=[layer.describe() for layer in suite.layers]),
-            machine=Machine(name=options.machine or platform.node(), label=options.machine, system=platform.platform()),
+            machine=Machine(name=labels.machine or platform.node(), label=labels.machine, system=platform.platform()),
             device=hello.device,
             software=hello.software | git_state(Path.cwd()),
-            tags=dict(options.tags),
+            tags=dict(labels.tags),
             cases=[],
         )
-        self._path = Path(options.out) if options.out else default_path(self.run) if save else None
+        self._path = labels.out or (default_path(self.run) if save else None)
         self._saved_at, self._saving_s = 0.0, 0.0
         if self._path:
             require_writable(self._path)
 
-    def add(self, entry: Entry, job: Job, findings: dict[str, Any]) -> CaseResult:
+    def add(self, entry: Entry, job: Job, finding: Finding) -> CaseResult:
         kernel = {"backend": job.backend, "kernel": job.kernel or "builtin"}
-        result = CaseResult.model_validate(entry.place | case_facts(job.case) | kernel | findings)
-        least_ms, _ = roofline(result, self.run.ceilings)
-        if least_ms and result.median_ms is not None and least_ms > _ABOVE_CEILING * result.median_ms:
-            result.flags = [*result.flags, "above_ceiling"]
+        found = {name: value for name, value in vars(finding).items() if name != "outcome"}
+        fields = entry.place | case_facts(job.case) | kernel | found | _fields(finding.outcome, CaseResult)
+        result = CaseResult.model_validate(fields)
+        self._flag(result)
         self.run.cases.append(result)
         # In a suite of thousands of quick cases, saving must not become most of the run.
         if self._saving_s < 0.1 or time.monotonic() - self._saved_at > 4 * self._saving_s:
             self._save()
         return result
+
+    def add_step(self, backend: str, first: Case, outcome: Passed | Failed | Skipped, parts_ms: float | None) -> None:
+        facts = {"backend": backend, "dtype": first.dtype, "batch": first.op.batch, "parts_ms": parts_ms}
+        self.run.steps.append(StepResult.model_validate(facts | _fields(outcome, StepResult)))
+
+    def flag_again(self) -> None:
+        """The ceilings have changed."""
+        for case in self.run.cases:
+            self._flag(case)
+
+    def _flag(self, case: CaseResult) -> None:
+        if case.median_ms is None or case.timing is None:
+            return
+        raised = {
+            "above_ceiling": (roofline(case, self.run.ceilings)[0] or 0) > _ABOVE_CEILING * case.median_ms,
+            "near_floor": case.median_ms < _NEAR_FLOOR * self.run.launch_floor_ms.get(case.timing.method, 0),
+        }
+        case.flags = [flag for flag in case.flags if flag not in raised] + [flag for flag in raised if raised[flag]]
 
     def close(self, complete: bool) -> None:
         self.run.complete = complete

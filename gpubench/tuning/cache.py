@@ -1,18 +1,18 @@
 """Remembers every trial of one case on one device, and what the last search of it concluded.
 
-A case's file is a log of JSON lines, each added by one appending write. Runs that share it therefore need no lock,
-and a write that is cut short spoils only its own line.
+A case's file is a log of JSON lines. A crash, a time-out or a lack of memory may have been chance, so such a trial
+counts only in the run that saw it, and the next run tries the tile again.
 """
 
 import json
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 from pydantic import BaseModel
 
-from gpubench.files import cache_dir
+from gpubench.files import append_line, cache_dir, logged_lines
 from gpubench.results.format import Baseline, Trial
+
+_LASTING = ("ok", "wrong")
 
 
 class Conclusion(BaseModel):
@@ -21,10 +21,12 @@ class Conclusion(BaseModel):
     seconds: float | None  # the time allowed, if that is what ended the search
     tile: dict[str, int]
     baseline: Baseline | None
+    median_ms: float | None = None  # the winner's, at full size
 
 
 class _Line(BaseModel):
     trial: Trial | None = None
+    seconds: float = 0.0  # that the trial took
     conclusion: Conclusion | None = None
     forget: bool = False  # everything before this line
 
@@ -33,31 +35,14 @@ def tile_key(tile: dict[str, int]) -> str:
     return json.dumps(tile, sort_keys=True)
 
 
-def append_line(path: Path, line: str, warn: Callable[[str], None]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        try:
-            os.write(descriptor, f"\n{line}\n".encode())
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        warn(
-            f"cannot write to the cache in {cache_dir()} ({error.strerror}), so the next run will tune again. "
-            "Set GPUBENCH_CACHE_DIR to move it."
-        )
-
-
 class TrialCache:
     def __init__(self, key: str, warn: Callable[[str], None]) -> None:
         self.trials: dict[str, Trial] = {}
+        self.to_retry: dict[str, dict[str, int]] = {}
         self.conclusions: dict[str, Conclusion] = {}
+        self.longest_s = 0.0  # of the trials that worked
         self._path, self._warn = cache_dir() / "trials" / f"{key}.jsonl", warn
-        try:
-            lines = self._path.read_bytes().splitlines()
-        except OSError:
-            lines = []
-        for text in filter(None, lines):
+        for text in logged_lines(self._path):
             try:
                 self._apply(_Line.model_validate_json(text), cached=True)
             except ValueError:
@@ -65,10 +50,17 @@ class TrialCache:
 
     def _apply(self, line: _Line, cached: bool) -> None:
         if line.forget:
-            self.trials.clear()
-            self.conclusions.clear()
-        if line.trial:
-            self.trials[tile_key(line.trial.tile)] = line.trial.model_copy(update={"cached": cached})
+            self.trials, self.to_retry, self.conclusions, self.longest_s = {}, {}, {}, 0.0
+        if trial := line.trial:
+            key = tile_key(trial.tile)
+            if cached and trial.status not in _LASTING:
+                self.trials.pop(key, None)
+                self.to_retry[key] = trial.tile
+            else:
+                self.to_retry.pop(key, None)
+                self.trials[key] = trial.model_copy(update={"cached": cached})
+            if trial.status == "ok":
+                self.longest_s = max(self.longest_s, line.seconds)
         if line.conclusion:
             self.conclusions[line.conclusion.space] = line.conclusion
 
@@ -76,8 +68,8 @@ class TrialCache:
         self._apply(line, cached=False)
         append_line(self._path, line.model_dump_json(), self._warn)
 
-    def add(self, trial: Trial) -> None:
-        self._add(_Line(trial=trial))
+    def add(self, trial: Trial, seconds: float = 0.0) -> None:
+        self._add(_Line(trial=trial, seconds=round(seconds, 3)))
 
     def conclude(self, conclusion: Conclusion) -> None:
         self._add(_Line(conclusion=conclusion))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
+from gpubench.tuning.encoding import encode
 from gpubench.tuning.surrogate import Surrogate
 
 Candidate = Mapping[str, Any]
@@ -41,14 +41,12 @@ def search(
         if numbers.setdefault(_identity(candidate), len(distinct)) == len(distinct):
             distinct.append(candidate)
     queue = list(range(len({_identity(candidate) for candidate in start})))
-    model = Surrogate(distinct, np.random.default_rng(seed))
-    blas = ThreadpoolController().select(user_api="blas")
+    model = Surrogate(encode(distinct), np.random.default_rng(seed))
     tried: list[tuple[Candidate, float | None]] = []
     while (left := min(trials, len(distinct)) - len(tried)) > 0 and not stop():
         count = min(max(batch, 1), left)
         chosen, queue = queue[:count], queue[count:]
-        with blas.limit(limits=1):  # the matrices are small, and idle threads would spin into the next timing
-            chosen += model.propose(count - len(chosen), chosen)
+        chosen += model.propose(count - len(chosen), chosen)
         if prepare:
             prepare([distinct[number] for number in chosen])
         for position, number in enumerate(chosen):

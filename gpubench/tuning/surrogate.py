@@ -1,35 +1,46 @@
 """Chooses the next candidates from a model of those measured so far."""
 
-from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
+from threadpoolctl import ThreadpoolController
 
-from gpubench.tuning.encoding import encode
+from gpubench.tuning.encoding import Encoding
 from gpubench.tuning.process import GaussianProcess
 
-_RANDOM_TRIALS = 8
-_POOL = 2000  # candidates scored for one choice
+_OPENING_TRIALS = 8  # before there is a model
+_OPENING_CHOICE = 40  # candidates among which each of those is picked
+# In the opening, a size that is no power of two counts against a candidate as much as this many repeated values.
+_ODD_SIZE = 2
+_POOL = 1000  # candidates scored for one choice
+_LOCAL_EVERY = 3  # trials
 _MOST_MODELLED = 150  # trials in the model, which keeps a long search's cost a trial flat
-_PRIOR_WEIGHTS = {"size": 0.5, "identity": 0.1, "alignment": 0.1, "product": 0.1}
+_STEPS_A_TRIAL, _MOST_STEPS = 3, 40
+_PRIOR_WEIGHTS = {"size": 0.5, "identity": 0.04, "alignment": 0.1, "product": 0.1, "cost": 0.5}
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
 
 
 class Surrogate:
     """Picks by expected improvement, weighted by the chance of running at all.
 
-    Turns alternate between the best candidate's neighbours, which find the narrow peaks that a smooth model misses,
-    and the whole space, which leads out of a local optimum.
+    Every third pick is among the best candidate's neighbours, which finds the narrow peaks that a smooth model misses.
+    The others range over the whole space, which leads out of a local optimum.
     """
 
-    def __init__(self, candidates: Sequence[Mapping[str, Any]], generator: np.random.Generator) -> None:
-        self._space, self._generator = encode(candidates), generator
-        self._process = GaussianProcess(
-            self._space.groups, np.array([_PRIOR_WEIGHTS[kind] for kind in self._space.kinds])
-        )
-        self._untried = np.ones(len(candidates), bool)
+    def __init__(self, space: Encoding, generator: np.random.Generator, costs: np.ndarray | None = None) -> None:
+        """`costs` are rough guesses at the candidates' times, which steer the opening."""
+        self._space, self._generator, self._costs = space, generator, costs
+        self._process = GaussianProcess(space.groups, np.array([_PRIOR_WEIGHTS[kind] for kind in space.kinds]))
+        self._untried = np.ones(len(space.levels), bool)
         self._tried: list[int] = []
         self._times: list[float] = []
+        self._learned = 0  # trials
         self._changes: dict[int, np.ndarray] = {}
 
     def observe(self, number: int, ms: float | None) -> None:
@@ -37,47 +48,69 @@ class Surrogate:
         self._tried.append(number)
         self._times.append(np.inf if ms is None else max(ms, 1e-12))
 
+    def propose(self, count: int, taken: list[int]) -> list[int]:
+        """`taken` are chosen already, but not yet measured. Fewer than `count` come back if no more are left."""
+        free, pending = self._untried.copy(), list(taken)
+        free[taken] = False
+        has_model = len(self._times) >= _OPENING_TRIALS and np.isfinite(self._times).sum() >= 2
+        with _blas().limit(limits=1):  # the matrices are small, and idle threads would spin into the next timing
+            for _ in range(min(count, int(free.sum()))):
+                pending.append(self._by_model(free, pending) if has_model else self._opening(free, pending))
+                free[pending[-1]] = False
+        return pending[len(taken) :]
+
     def _differences(self, number: int) -> np.ndarray:
+        """For each candidate, in how many parameters it differs from this one."""
         if number not in self._changes:
-            self._changes[number] = (self._space.levels != self._space.levels[number]).sum(1, dtype=np.int8)
+            self._changes[number] = (self._space.levels != self._space.levels[number]).sum(1, dtype=np.int16)
         return self._changes[number]
 
     def _sample(self, mask: np.ndarray, most: int) -> np.ndarray:
         numbers = np.flatnonzero(mask)
         return numbers if len(numbers) <= most else self._generator.choice(numbers, most, replace=False)
 
-    def propose(self, count: int, taken: list[int]) -> list[int]:
-        """`taken` are chosen already, but not yet measured."""
-        free = self._untried.copy()
-        free[taken] = False
-        if not count or len(self._times) < _RANDOM_TRIALS or np.isfinite(self._times).sum() < 2:
-            return list(map(int, self._generator.permutation(self._sample(free, count))))
+    def _opening(self, free: np.ndarray, pending: list[int]) -> int:
+        """Of a few candidates, cheap ones where costs are known, that which repeats the fewest values seen so far."""
+        levels, seen = self._space.levels, [*self._tried, *pending]
+        if self._costs is None:
+            pool = self._sample(free, _OPENING_CHOICE)
+            handicap = _ODD_SIZE * self._space.odd_sizes[pool]
+        else:
+            pool, handicap = np.flatnonzero(free), 0
+            pool = pool[np.argsort(self._costs[pool], kind="stable")[: _OPENING_CHOICE * max(len(seen) - 1, 1)]]
+        repeats = (levels[pool, None] == levels[seen]).sum((1, 2))
+        return int(pool[np.argmin(repeats + handicap)])
+
+    def _by_model(self, free: np.ndarray, pending: list[int]) -> int:
         order = np.argsort(self._times, kind="stable")
         if len(order) > _MOST_MODELLED:
             kept = _MOST_MODELLED // 2
-            order = np.concatenate([order[:kept], self._generator.choice(order[kept:], kept, replace=False)])
+            order = np.concatenate([order[:kept], np.sort(self._generator.choice(order[kept:], kept, replace=False))])
         tried, times = np.array(self._tried)[order], np.array(self._times)[order]
-        # Speed rather than time, so that the model spends its detail on the fast tiles. A failure counts as slow.
-        ran, speeds = np.isfinite(times), times[0] / times
-        speeds[~ran] = np.quantile(speeds[ran], 0.25)
-        points = self._space.points[tried]
-        self._process.learn(points, speeds)
+        points, values = self._space.points[tried], np.array([_merits(times), np.isfinite(times)])
+        new_trials, self._learned = len(self._times) - self._learned, len(self._times)
+        self._process.learn(points, values[0], min(_STEPS_A_TRIAL * new_trials, _MOST_STEPS))
+        if pending:  # taken to come out as predicted, which steers the next choice away from them
+            guesses, _ = self._process.predict(points, values, self._space.points[pending])
+            points, values = np.vstack([points, self._space.points[pending]]), np.hstack([values, guesses])
 
-        neighbours = self._sample((self._differences(tried[0]) == 1) & free, _POOL)
-        local = min((count + 1 - len(self._times) % 2) // 2, len(neighbours))
-        chosen = self._best(neighbours, local, points, speeds, ran)
-        free[chosen] = False
-        close = np.any([self._differences(number) <= 2 for number in tried[:3]], axis=0)
-        pool = np.union1d(self._sample(close & free, _POOL // 2), self._sample(free, max(_POOL, count)))
-        return chosen + self._best(pool, count - local, points, speeds, ran)
-
-    def _best(self, pool: np.ndarray, count: int, points: np.ndarray, speeds: np.ndarray, ran: np.ndarray) -> list[int]:
-        if not count:
-            return []
-        queries = self._space.points[pool]
-        mean, deviation = self._process.predict(points, speeds, queries)
-        z = (mean - speeds[0]) / deviation
+        pool = self._sample((self._differences(tried[0]) == 1) & free, _POOL)
+        if (len(self._times) + len(pending)) % _LOCAL_EVERY or not len(pool):
+            close = np.any([self._differences(number) <= 2 for number in tried[:3]], axis=0)
+            pool = np.union1d(self._sample(close & free, _POOL // 2), self._sample(free, _POOL))
+        (mean, runs), (deviation, _) = self._process.predict(points, values, self._space.points[pool])
+        z = (mean - values[0].max()) / deviation
         gain = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
-        if not ran.all():
-            gain *= np.clip(self._process.predict(points, ran.astype(float), queries)[0], 0.02, 1)
-        return list(map(int, pool[np.argsort(-gain)[:count]]))
+        return int(pool[np.argmax(gain * np.clip(runs, 0.02, 1))])
+
+
+def _merits(times: np.ndarray) -> np.ndarray:
+    """What the model fits, for times in rising order: speed plus rank, each at unit spread.
+
+    Speed spends the model's detail on the fast candidates. Rank keeps them apart on a plateau, and keeps one far ahead
+    of the rest from flattening all others. A failure counts as slow.
+    """
+    ran, speeds = np.isfinite(times), times[0] / times
+    speeds[~ran] = np.quantile(speeds[ran], 0.25)
+    ranks = (1 - np.searchsorted(times, times) / len(times)) ** 2
+    return np.asarray(speeds / (speeds.std() or 1.0) + ranks / (ranks.std() or 1.0))

@@ -3,6 +3,9 @@ import statistics
 from types import SimpleNamespace
 
 import pytest
+from gpubench.runner.budget import Budget
+from gpubench.runner.jobs import JobRunner
+from gpubench.runner.messages import Hello, Job
 
 from gpubench.backends import Kernel
 from gpubench.backends.cuda.simt import SimtProduct
@@ -10,9 +13,6 @@ from gpubench.devices import DeviceInfo
 from gpubench.files import source_digest
 from gpubench.results import Trial
 from gpubench.runner import planning
-from gpubench.runner.budget import Budget
-from gpubench.runner.jobs import JobRunner
-from gpubench.runner.messages import Hello, Job
 from gpubench.runner.options import Options
 from gpubench.suite import expand, load_suite
 

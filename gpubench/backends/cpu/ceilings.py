@@ -46,6 +46,6 @@ def arithmetic_probe(device: Device, dtype: str, turns: int) -> tuple[Launch, in
     threads, rows = device.info.units, 6 if REGISTERS == 16 else 12
     memory = device.allocate(2 * _AREA * threads)
     device.fill(memory, 0)
-    settings = record(_MULTIPLY, register_tile=register_tile(2, rows).address, memory=memory, turns=turns)
+    settings = record(_MULTIPLY, register_tile=register_tile(2, rows)(), memory=memory, turns=turns)
     flops = 2 * 16 * threads * turns * _DEPTH * 2 * LANES * rows
     return launcher([Stage(_multiply(), settings, 16 * threads, threads)], memory), flops

@@ -7,16 +7,18 @@ import numpy as np
 from gpubench.backends import Buffers, Launch, Tile
 from gpubench.backends.cpu import core
 from gpubench.backends.cpu.packing import PLACE, SLACK, STRIP
-from gpubench.backends.cpu.register_tile import register_tile
+from gpubench.backends.cpu.register_tile import register_tile, register_tile_builds
 from gpubench.backends.cpu.simd import LANES, REGISTERS
-from gpubench.backends.cpu.tasks import CpuKernel, Stage, areas, launcher, record
+from gpubench.backends.cpu.tasks import CpuKernel, Stage, Task, areas, launcher, record
+from gpubench.backends.kernel import Build
 from gpubench.backends.lowering import lower
 from gpubench.backends.product import Operand, ceil_div, round_up
+from gpubench.backends.tiles import Each, TileTable
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case
 
-_SLICE_ABOVE_FLOPS = 12e9
-_SLICE_BATCH = 32
+# What each doubling or halving of a block, away from the default's, adds to a tile's cost.
+_UNUSUAL_BLOCK = 0.02
 
 
 @dataclass(frozen=True)
@@ -68,27 +70,35 @@ class ProductKernel(CpuKernel):
         return None
 
     def cost(self, tile: Tile) -> float:
-        product, space = self.product, self.space()
+        return float(self._cost(tile))
+
+    def costs(self, tiles: TileTable) -> np.ndarray:
+        return np.where(tiles["z"] % (tiles["x"] * LANES), np.inf, self._cost(tiles))
+
+    def _cost(self, tile: Tile | TileTable) -> Each:
+        product, space, usual = self.product, self.space(), self.default_tile({})
         vectors, height = tile["x"], tile["y"]
         padded = round_up(product.rows.size, height) * round_up(product.columns.size, vectors * LANES)
         # A step takes as long as the slowest of its multiply-adds, its loads, and one multiply-add's latency.
-        step = max(vectors * height, vectors + height, 10) / (vectors * height)
-        spills = vectors * height + min(vectors, height) + 1 > REGISTERS
-        extents = {"z": product.columns.size, "rows": product.rows.size, "depth": product.depth.size}
-        # Of the values that cover an axis whole, one is enough.
-        repeats = any(extent <= value < tile[name] for name, extent in extents.items() for value in space[name])
-        return padded * step**3 * (4 if spills or repeats else 1)
+        step = np.maximum(np.maximum(vectors * height, vectors + height), 10) / (vectors * height)
+        wasteful = vectors * height + np.minimum(vectors, height) + 1 > REGISTERS
+        for name, axis in (("z", product.columns), ("rows", product.rows), ("depth", product.depth)):
+            # Of the values that cover an axis whole, one is enough.
+            wasteful = wasteful | (tile[name] > min((one for one in space[name] if one >= axis.size), default=np.inf))
+        unusual = sum(np.abs(np.log2(tile[name] / usual[name])) for name in ("z", "rows", "depth", "tasks"))
+        return padded * step**3 * np.where(wasteful, 4, 1) * (1 + _UNUSUAL_BLOCK * unusual)
 
-    def trial_batch(self) -> int:
-        product, batch = self.product, self.case.op.batch
-        spans_pixels = max(product.columns.size, product.depth.size) >= 64 * batch
-        return min(batch, _SLICE_BATCH) if spans_pixels and self.case.flops > _SLICE_ABOVE_FLOPS else batch
+    def tasks(self) -> list[Task]:
+        return [core.multiply, core.pack_left, core.sum_splits]
+
+    def builds(self, tile: Tile) -> list[Build]:
+        return [*super().builds(tile), *register_tile_builds(tile["x"], tile["y"])]
 
     def workspace_bytes(self, tile: Tile) -> int:
         return areas(self._plan(tile).workspace)["end"]
 
     def compile(self, tile: Tile) -> None:
-        register_tile(tile["x"], tile["y"])
+        register_tile(tile["x"], tile["y"])()
 
     def _plan(self, tile: Tile) -> _Plan:
         product, tensors = self.product, self.case.tensors
@@ -169,7 +179,7 @@ class ProductKernel(CpuKernel):
         settings = record(
             core.SETTINGS,
             **plan.settings,
-            register_tile=register_tile(tile["x"], tile["y"]).address,
+            register_tile=register_tile(tile["x"], tile["y"])(),
             phased=product.phased,
             bias=buffers.get(product.bias or ""),
             sums=spaces.get("sum_parts", sums),

@@ -118,7 +118,7 @@ class Recurrence(CpuKernel):
         return max(areas(self._areas(tile))["end"], self._product.workspace_bytes(self._product_tile(tile)))
 
     def compile(self, tile: Tile) -> None:
-        register_tile(tile["x"], tile["y"])
+        register_tile(tile["x"], tile["y"])()
 
     def bind(self, tile: Tile, buffers: Buffers) -> Launch:
         op, plan, starts = self.op, self._plan(tile), areas(self._areas(tile))
@@ -137,7 +137,7 @@ class Recurrence(CpuKernel):
             units=op.units,
             sides=sides,
             reversed=op.reversals[0],
-            register_tile=register_tile(tile["x"], tile["y"]).address,
+            register_tile=register_tile(tile["x"], tile["y"])(),
         )
         each = np.repeat(settings, op.input.steps // count)
         each["first"] = np.arange(len(each))

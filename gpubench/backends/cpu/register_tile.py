@@ -4,7 +4,7 @@ It owns `rows` rows by `vectors` vectors of the output in registers. For each st
 the packed left strip and `vectors` vectors of the packed right strip.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from gpubench.backends.cpu.compiled import Compiled
 from gpubench.backends.cpu.simd import (
     FLOATS,
     INTEGERS,
@@ -24,6 +25,7 @@ from gpubench.backends.cpu.simd import (
     emit_splat,
     emit_store,
 )
+from gpubench.backends.kernel import Build
 
 _UNROLL = 4
 _LINE = 16  # floats in a cache line
@@ -76,20 +78,30 @@ def _emit(builder: Any, vectors: int, rows: int, arguments: Any) -> None:
             finish(False)
 
 
+@intrinsic(prefer_literal=True)
+def _body(typing: Any, vectors: Any, rows: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        # Intel's tuning would otherwise split 512-bit vectors in two.
+        set.add(builder.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
+        _emit(builder, vectors.literal_value, rows.literal_value, cgutils.unpack_tuple(builder, args[2]))
+
+    return types.void(vectors, rows, arguments), emit
+
+
 @cache
-def register_tile(vectors: int, rows: int) -> Any:
-    """The compiled loop, as a C function."""
-
-    @intrinsic
-    def body(typing: Any, arguments: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            # Intel's tuning would otherwise split 512-bit vectors in two.
-            set.add(builder.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
-            _emit(builder, vectors, rows, cgutils.unpack_tuple(builder, args[0]))
-
-        return types.void(arguments), emit
+def register_tile(vectors: int, rows: int) -> Compiled:
+    """The loop as a C function. Calling the result compiles it, and gives its address."""
 
     def tile(depth: int, left: Any, right: Any, out: Any, offsets: Any, bias: Any, add: int, floor: float) -> None:
-        body((depth, left, right, out, offsets, bias, add, floor))
+        _body(vectors, rows, (depth, left, right, out, offsets, bias, add, floor))
 
-    return numba.cfunc(_SIGNATURE)(tile)
+    tile.__qualname__ = f"tile_{vectors}x{rows}"  # each has its own file in the cache, so processes never share one
+    return Compiled(tile, partial(numba.cfunc, _SIGNATURE))
+
+
+def _compile(vectors: int, rows: int) -> None:
+    register_tile(vectors, rows)()
+
+
+def register_tile_builds(vectors: int, rows: int) -> list[Build]:
+    return register_tile(vectors, rows).builds(_compile, vectors, rows)

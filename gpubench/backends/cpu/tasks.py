@@ -4,11 +4,10 @@ A kernel is a numbered set of tasks that read their settings from one NumPy reco
 tasks to whichever thread is free, so a core that is slow or busy holds nothing up.
 """
 
-import tempfile
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from importlib import import_module
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
@@ -17,25 +16,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from gpubench.backends import Kernel, Launch
-from gpubench.backends.cpu.simd import LANES
+from gpubench.backends import Kernel, Launch, Tile
+from gpubench.backends.cpu.compiled import Compiled
+from gpubench.backends.cpu.slices import sliced
+from gpubench.backends.kernel import Build
 from gpubench.backends.product import round_up
-from gpubench.files import cache_dir, source_digest
+from gpubench.ops import Case
 
-
-def _use_cache() -> bool:
-    """numba notices an edit to a function's own file only, so the cache's folder is named after all of them."""
-    folder = cache_dir() / "cpu" / f"{source_digest(Path(__file__).parent)}-{LANES}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    numba.config.CACHE_DIR = str(folder)
-    return True
-
-
-_CACHED = _use_cache()
 _GRAIN = 1 << 17  # bytes, or eights of FLOPs: some microseconds of one core
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
@@ -75,15 +62,21 @@ def record(kind: np.dtype, /, **values: Any) -> np.ndarray:
     return np.array([tuple(plain(values[name]) for name in kind.names or ())], kind)
 
 
-def task(settings: np.dtype) -> Callable[[Callable[[Any, int, int], None]], Callable[[], int]]:
-    """Turns f(settings, task, thread) into a function that gives the compiled code's address."""
+class Task(Compiled):
+    """A function f(settings, task, thread) at a module's top level. Calling it gives its compiled code's address."""
 
-    def decorate(function: Callable[[Any, int, int], None]) -> Callable[[], int]:
+    def __init__(self, settings: np.dtype, function: Callable[[Any, int, int], None]) -> None:
         signature = types.void(numba.from_dtype(settings), types.int64, types.int64)
-        compiled = cache(lambda: numba.cfunc(signature, cache=_CACHED, **_OPTIONS)(function))
-        return lambda: int(compiled().address)
+        super().__init__(function, partial(numba.cfunc, signature, **_OPTIONS))
+        self.place = function.__module__, function.__name__
 
-    return decorate
+
+def task(settings: np.dtype) -> Callable[[Callable[[Any, int, int], None]], Task]:
+    return partial(Task, settings)
+
+
+def _compile(module: str, name: str) -> object:
+    return getattr(import_module(module), name).code
 
 
 @intrinsic
@@ -115,8 +108,7 @@ def _work(function: int, settings: int, tasks: int, thread: int, counter: int) -
         number = _take_number(counter)
 
 
-@numba.njit(parallel=True, cache=_CACHED)
-def _run(function: int, settings: int, tasks: int, threads: int, counter: int) -> None:
+def _share_out(function: int, settings: int, tasks: int, threads: int, counter: int) -> None:
     if threads == 1:
         _work(function, settings, tasks, np.int64(0), counter)
     else:
@@ -124,8 +116,22 @@ def _run(function: int, settings: int, tasks: int, threads: int, counter: int) -
             _work(function, settings, tasks, np.int64(thread), counter)
 
 
+_run = Compiled(_share_out, partial(numba.njit, types.void(*[types.int64] * 5), parallel=True))
+
+
 class CpuKernel(Kernel):
     batch_last = True
+
+    def tasks(self) -> list[Task]:
+        """Those that are worth compiling ahead, slowest first. Any other is compiled when it is bound."""
+        return []
+
+    def builds(self, tile: Tile) -> list[Build]:
+        own = [build for one in self.tasks() for build in one.builds(_compile, *one.place)]
+        return [*own, *_run.builds(_compile, __name__, "_run")]
+
+    def trial_case(self) -> Case:
+        return sliced(self.case)
 
     @cached_property
     def threads(self) -> int:
@@ -144,12 +150,13 @@ def _wake_only(threads: int) -> None:
 def launcher(stages: Sequence[Stage], memory: object = None) -> Launch:
     counter, threads = np.zeros(1, np.int64), max(stage.threads for stage in stages)
     calls = [(code, settings.ctypes.data, *counts, counter.ctypes.data) for code, settings, *counts in stages]
+    share_out = _run.code
 
     def run(stream: None, keep_alive: object = (stages, memory)) -> None:
         if threads > 1:
             _wake_only(threads)
         for arguments in calls:
             counter[0] = 0
-            _run(*arguments)
+            share_out(*arguments)
 
     return Launch(run)

@@ -19,13 +19,17 @@ from gpubench.ops import DTYPES, Case
 _Choice = Callable[[Case], type[CudaKernel]]
 
 
-def catalogue(package: str, compiler: Compiler, tensor_cores: type[CudaKernel] | None = None) -> dict[str, KernelMaker]:
+def catalogue(
+    package: str, compiler: Compiler, tensor_cores: type[CudaKernel] | None = None, follows: str | None = None
+) -> dict[str, KernelMaker]:
     """A backend with a kernel for the tensor cores has pools and LRN for their dtypes too."""
 
     @cache
     def own(kind: type[CudaKernel]) -> type[CudaKernel]:
         dtypes = tuple(DTYPES) if tensor_cores and kind in (GpuPool, GpuLrn) else kind.dtypes
-        return type(kind.__name__, (kind,), {"__module__": package, "compiler": compiler, "dtypes": dtypes})
+        return type(
+            kind.__name__, (kind,), {"__module__": package, "compiler": compiler, "dtypes": dtypes, "follows": follows}
+        )
 
     def product(case: Case) -> type[CudaKernel]:
         if form(case) != "product":

@@ -1,7 +1,10 @@
-"""What the GPU's two product kernels share: blocks, split-K, and choosing a default tile by a rough cost."""
+"""What the GPU's two product kernels share: blocks, split-K, and choosing a default tile by a rough cost.
 
-import itertools
+Geometry, limits and costs are written in array arithmetic, so they take one tile or a table of them alike.
+"""
+
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +13,7 @@ from gpubench.backends import Tile
 from gpubench.backends.cuda.program import MAX_ELEMENTS, Call, CudaKernel, Program
 from gpubench.backends.lowering import lower
 from gpubench.backends.product import Access, Axis, View, ceil_div, round_up
+from gpubench.backends.tiles import Each, TileTable
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case
 
@@ -18,18 +22,30 @@ _LEAST_SPLIT_STEPS = 4
 _MOST_SPLITS = 1024
 
 
+Tiles = Tile | TileTable
+
+
 class Geometry(NamedTuple):
     """A tile in the product's terms. A worker is a thread, or on tensor cores a warp."""
 
-    worker_rows: int
-    worker_columns: int
-    block_rows: int
-    block_columns: int
-    step: int  # of depth, staged at once
-    threads: int
-    stages: int
-    shared_bytes: int
-    registers: int  # an estimate
+    worker_rows: Each
+    worker_columns: Each
+    block_rows: Each
+    block_columns: Each
+    step: Each  # of depth, staged at once
+    threads: Each
+    stages: Each
+    shared_bytes: Each
+    registers: Each  # an estimate
+
+
+class Blocking(NamedTuple):
+    """How one tile cuts the product into blocks."""
+
+    shape: Geometry
+    resident: int  # blocks on a multiprocessor
+    splits: int
+    depth: int  # of one split
 
 
 class ProductConstants(NamedTuple):
@@ -76,52 +92,76 @@ class TiledProduct(CudaKernel):
         self.out_dtype = case.dtype_of(case.tensors[self.product.out.tensor]).name
 
     @abstractmethod
-    def geometry(self, tile: Tile) -> Geometry: ...
+    def geometry(self, tile: Tiles) -> Geometry: ...
 
     @abstractmethod
-    def step_cost(self, shape: Geometry) -> float:
+    def limits(self, tile: Tiles) -> Iterator[tuple[Each, str]]:
+        """For each limit on a tile, whether the tile breaks it and how to say so."""
+
+    @abstractmethod
+    def step_cost(self, shape: Geometry) -> Each:
         """What a block spends on each multiply-add, where the multiply-add itself costs 1."""
 
-    def rows_and_columns(self, tile: Tile) -> tuple[int, int]:
+    def rows_and_columns(self, tile: Tiles) -> tuple[Each, Each]:
         """x and y in the product's order: columns are what is contiguous in the output."""
         return (tile["x"], tile["y"]) if self.case.pass_ == "coefficient" else (tile["y"], tile["x"])
 
-    def blocks(self, shape: Geometry) -> int:
+    def blocks(self, shape: Geometry) -> Each:
         product = self.product
         across = ceil_div(product.columns.size, shape.block_columns)
         return product.problems.size * ceil_div(product.rows.size, shape.block_rows) * across
 
-    def resident(self, shape: Geometry) -> int:
+    def resident(self, shape: Geometry) -> Each:
         """The blocks expected to fit on one multiprocessor."""
         threads, device = round_up(shape.threads, 32), self.device
         # Each quarter of a multiprocessor has registers of its own, for whole warps.
-        by_registers = 4 * (512 // round_up(min(shape.registers, 255), 8)) // (threads // 32)
+        by_registers = 4 * (512 // round_up(np.minimum(shape.registers, 255), 8)) // (threads // 32)
         by_shared = device.shared_bytes_per_unit // (shape.shared_bytes + 1024)
-        return max(1, min(by_registers, by_shared, device.threads_per_unit // threads, 16))
+        return np.clip(np.minimum(np.minimum(by_registers, by_shared), device.threads_per_unit // threads), 1, 16)
 
-    def split(self, shape: Geometry, waves: int) -> tuple[int, int]:
+    def split(self, shape: Geometry, waves: Each) -> tuple[Each, Each]:
         """The number of splits of the depth that fills the device `waves` times, and the depth of each."""
         steps = ceil_div(self.product.depth.size, shape.step)
         wanted = waves * self.device.units * self.resident(shape) // self.blocks(shape)
-        most = min(steps // _LEAST_SPLIT_STEPS, _MOST_SPLITS, MAX_ELEMENTS // self.out_size)
-        each = ceil_div(steps, 1 if self.product.sparse_out else max(1, min(wanted, most)))
+        allowed = 1 if self.product.sparse_out else min(_MOST_SPLITS, MAX_ELEMENTS // self.out_size)
+        most = np.minimum(steps // _LEAST_SPLIT_STEPS, allowed)
+        each = ceil_div(steps, np.maximum(1, np.minimum(wanted, most)))
         return ceil_div(steps, each), each * shape.step
 
+    def blocking(self, tile: Tile) -> Blocking:
+        shape = Geometry(*map(int, self.geometry(tile)))
+        return Blocking(shape, int(self.resident(shape)), *map(int, self.split(shape, tile["waves"])))
+
+    def impossible(self, tile: Tile) -> str | None:
+        return next((reason for is_broken, reason in self.limits(tile) if is_broken), None)
+
     def cost(self, tile: Tile) -> float:
-        shape = self.geometry(tile)
-        splits, depth = self.split(shape, tile["waves"])
-        earlier = [waves for waves in self.space()["waves"] if waves < tile["waves"]]
-        repeats = bool(earlier) and self.split(shape, earlier[-1])[0] == splits
+        return float(self._cost(tile))
+
+    def costs(self, tiles: TileTable) -> np.ndarray:
+        with np.errstate(divide="ignore"):  # a tile that breaks one limit may have no threads when the next is tested
+            possible = ~np.any([is_broken for is_broken, _ in self.limits(tiles)], axis=0)
+        costs = np.full(len(tiles), np.inf)
+        costs[possible] = self._cost(tiles.take(possible))
+        return costs
+
+    def _cost(self, tile: Tiles) -> Each:
+        shape, waves = self.geometry(tile), tile["waves"]
+        splits, depth = self.split(shape, waves)
+        # More waves that split the depth no further are the same kernel over again.
+        choices = np.array(self.space()["waves"])
+        fewer = choices[np.maximum(np.searchsorted(choices, waves) - 1, 0)]
+        repeats = (fewer < waves) & (self.split(shape, fewer)[0] == splits)
         # A multiprocessor takes its blocks in turn, and is at full speed with about eight warps to choose from.
         turns = ceil_div(self.blocks(shape) * splits, self.device.units)
-        together = min(turns, self.resident(shape))
+        together = np.minimum(turns, self.resident(shape))
         warps = together * ceil_div(shape.threads, 32)
         idle_lanes = 32 * round_up(warps, 4) / (together * shape.threads)
-        barriers = 1.08 if together == 1 else 1.0  # no other block fills the wait
+        barriers = np.where(together == 1, 1.08, 1.0)  # no other block fills the wait
         work = turns * shape.block_rows * shape.block_columns * (depth * self.step_cost(shape) + self.output_cost)
         reduction = (splits > 1) * (splits + 1) * self.out_size * self.output_cost / self.device.units
-        spills = 4 if shape.registers > min(255, 512 // ceil_div(shape.threads, 128)) else 1
-        return (work * idle_lanes * barriers * spills * (1 + 1.5 / warps) + reduction) * (4 if repeats else 1)
+        spills = np.where(shape.registers > np.minimum(255, 512 // ceil_div(shape.threads, 128)), 4, 1)
+        return (work * idle_lanes * barriers * spills * (1 + 1.5 / warps) + reduction) * np.where(repeats, 4, 1)
 
     @property
     def output_cost(self) -> float:
@@ -133,11 +173,14 @@ class TiledProduct(CudaKernel):
         return self.space()
 
     def default_tile(self, given: Tile) -> Tile:
-        space = self.default_space() | {name: [value] for name, value in given.items()}
-        tiles = [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
-        possible = [tile for tile in tiles if not self.impossible(tile)]
+        tiles = TileTable.of(self.default_space() | {name: [value] for name, value in given.items()})
+        costs = self.costs(tiles)
+        possible = np.isfinite(costs)
+        if not possible.any():
+            return tiles.tile(0)
+        tiles = tiles.take(possible)
         # Up to 256 threads can each have every register there is, so a misjudged count cannot spill.
-        return min(possible, key=lambda tile: (self.geometry(tile).threads > 256, self.cost(tile)), default=tiles[0])
+        return tiles.tile(np.lexsort((costs[possible], self.geometry(tiles).threads > 256))[0])
 
     def constants(self, shape: Geometry, splits: int, widest: int, fused: bool) -> ProductConstants:
         """`fused` is whether the core itself applies the mask and sums the right operand."""

@@ -1,18 +1,23 @@
 """From a kernel's source and constants to a cubin, and from a cubin to a launch."""
 
 import json
+import os
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache, lru_cache
-from importlib.metadata import distributions
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from gpubench.backends import Buffers, Kernel, Launch, Tile
-from gpubench.files import cache_dir, digest, write_atomically
+from gpubench.backends.kernel import Build
+from gpubench.devices.toolchain import toolchain
+from gpubench.errors import RunWarning
+from gpubench.files import cache_dir, cache_trouble, digest, write_atomically
 
 # Offsets are 32-bit, and a tile may reach a little past a tensor's end.
 MAX_ELEMENTS = 2**31 - 2**20
@@ -76,28 +81,23 @@ def compile_unspilled(compiler: Compiler, program: Program, sm: int) -> Cubin:
     return cubin
 
 
-@cache
-def toolchain() -> dict[str, str]:
-    """The versions of the installed packages that compile or launch GPU code."""
-    wanted = re.compile(
-        r"cupy.*|numba-cuda|cuda-core|nvidia-(cuda-nvrtc|cuda-nvcc|nvvm|nvjitlink|cudnn|cublas)(-cu\d+)?"
-    )
-    found = {(package.name or "").replace("_", "-"): package.version for package in distributions()}
-    return {name: version for name, version in sorted(found.items()) if wanted.fullmatch(name)}
+def _cubin_path(key: str) -> Path:
+    return cache_dir() / "cubins" / f"{key}.bin"
 
 
 @lru_cache(maxsize=1024)
 def _cubin(compiler: Compiler, program: Program, sm: int, key: str) -> Cubin:
-    path = cache_dir() / "cubins" / f"{key}.bin"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        header, _, code = path.read_bytes().partition(b"\n")
+        header, _, code = _cubin_path(key).read_bytes().partition(b"\n")
         facts = json.loads(header)
         if facts["digest"] == digest(code.hex()):
             return Cubin(facts["entry"], code, Resources(**facts["resources"]))
     cubin = compile_unspilled(compiler, program, sm)
     facts = {"entry": cubin.entry, "resources": asdict(cubin.resources), "digest": digest(cubin.code.hex())}
-    with suppress(OSError):  # the trial cache tells the user about a cache that cannot be written
-        write_atomically(path, json.dumps(facts).encode() + b"\n" + cubin.code)
+    try:
+        write_atomically(_cubin_path(key), json.dumps(facts).encode() + b"\n" + cubin.code)
+    except OSError as error:
+        warnings.warn(cache_trouble(error), RunWarning, stacklevel=1)
     return cubin
 
 
@@ -138,13 +138,28 @@ class CudaKernel(Kernel):
                 return f"{name} has {tensor.size:,} elements, more than 32-bit offsets reach; use a smaller batch"
         return None
 
+    @cached_property
+    def _compiled_by(self) -> str:
+        return digest(self.fingerprint(), self.device.architecture, toolchain())
+
+    def _recipe(self, program: Program) -> tuple[Compiler, Program, int, str]:
+        return type(self).compiler, program, self.device.sm, digest(self._compiled_by, repr(program))
+
+    def _programs(self, tile: Tile) -> list[Program]:
+        return list(dict.fromkeys(call.program for call in (*self.calls(tile), *self.untimed_calls())))
+
     def cubin(self, program: Program) -> Cubin:
-        key = digest(self.fingerprint(), repr(program), self.device.name, self.device.driver, toolchain())
-        return _cubin(type(self).compiler, program, self.device.sm, key)
+        return _cubin(*self._recipe(program))
 
     def compile(self, tile: Tile) -> None:
-        for program in dict.fromkeys(call.program for call in (*self.calls(tile), *self.untimed_calls())):
+        for program in self._programs(tile):
             self.cubin(program)
+
+    def builds(self, tile: Tile) -> list[Build]:
+        recipes = map(self._recipe, self._programs(tile))
+        return [
+            Build(recipe[-1], _cubin, recipe) for recipe in recipes if not os.access(_cubin_path(recipe[-1]), os.R_OK)
+        ]
 
     def bind(self, tile: Tile, buffers: Buffers) -> Launch:
         def argument(value: str | int | np.generic | None) -> np.generic:

@@ -15,6 +15,7 @@ from gpubench.backends.cuda.program import STATIC_SHARED_BYTES, Call, CudaKernel
 from gpubench.backends.cuda.simt import SimtProduct
 from gpubench.backends.product import ceil_div
 from gpubench.backends.recurrent import Part, whole_products
+from gpubench.backends.tiles import TileTable
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Recurrent
 
@@ -61,6 +62,9 @@ class RecurrentWeights(SimtProduct):
     def cost(self, tile: Tile) -> float:
         return sum(kernel.cost(tile) for _, kernel in self._parts)
 
+    def costs(self, tiles: TileTable) -> np.ndarray:
+        return np.sum([kernel.costs(tiles) for _, kernel in self._parts], axis=0)
+
     def workspace_bytes(self, tile: Tile) -> int:
         return max(kernel.workspace_bytes(tile) for _, kernel in self._parts)
 
@@ -83,6 +87,9 @@ class Recurrence(CudaKernel):
         (self._part,) = whole_products(case)
         product = self._product = SimtProduct(self._part.case, device)
         self._completed = cache(lambda *given: product.default_tile(dict(zip("xyz", given, strict=False))))
+        # Thousands of tiles share a dozen of the product's.
+        self._product_limit = cache(lambda *given: product.impossible(self._completed(*given)))
+        self._product_cost = cache(lambda *given: product.cost(self._completed(*given)))
 
     def _product_tile(self, tile: Tile) -> Tile:
         return self._completed(tile["px"], tile["py"], tile["pz"])
@@ -125,7 +132,7 @@ class Recurrence(CudaKernel):
             return "x and y must be 1, 2 or 4; x must divide the batch, and y the units and z"
         if self._threads(tile) > 512 or 4 * tile["slices"] * self._sums(tile) > STATIC_SHARED_BYTES:
             return "a block would need over 512 threads, or more shared memory than it has"
-        return self._product.impossible(self._product_tile(tile))
+        return self._product_limit(tile["px"], tile["py"], tile["pz"])
 
     def cost(self, tile: Tile) -> float:
         """In cycles."""
@@ -137,7 +144,7 @@ class Recurrence(CudaKernel):
         traffic = depth * (max(columns, 8) + (0 if whole else gates * max(tile["z"], 8 * self.is_forward))) / 8
         finish = ceil_div(tile["z"] * columns, threads) * (5 * gates * tile["slices"] + 600)
         step = max(turns * max(issue, traffic), 60 * each) + finish + (0 if whole else _LAUNCH_CYCLES)
-        return op.input.steps * step + self._product.cost(self._product_tile(tile)) / 100
+        return op.input.steps * step + self._product_cost(tile["px"], tile["py"], tile["pz"]) / 100
 
     def workspace_bytes(self, tile: Tile) -> int:
         carries = 4 * len(self.op.reversals) * self.op.units * self.op.batch

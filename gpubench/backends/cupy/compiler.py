@@ -8,8 +8,11 @@ from cuda.core import Program as Nvrtc
 from cuda.core import ProgramOptions
 
 from gpubench.backends.cuda.program import Cubin, Program, read_resources
+from gpubench.devices.toolchain import nvrtc_version
 
 _FOLDER = Path(__file__).parent
+# A compile that NVRTC finds in its own cache logs no resources. Earlier versions have no cache, and reject the option.
+_CACHES_FROM = (12, 9)
 
 
 def _initialiser(value: Any) -> str:
@@ -34,7 +37,7 @@ def compile_program(program: Program, sm: int) -> Cubin:
         include_path=[str(_FOLDER)],
         ptxas_options=["-v"],
         device_as_default_execution_space=True,
-        no_cache=True,  # a cached compile logs no resources
+        no_cache=nvrtc_version() >= _CACHES_FROM,
     )
     log = StringIO()
     code = Nvrtc(source, "c++", options).compile("cubin", logs=log).code

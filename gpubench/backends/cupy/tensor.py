@@ -1,13 +1,15 @@
 """Conv, dense and matmul in tf32, float16 and bfloat16 on tensor cores: tiles and launch geometry."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from gpubench.backends import Tile
-from gpubench.backends.cuda.product import Geometry, TiledProduct
+from gpubench.backends.cuda.product import Geometry, TiledProduct, Tiles
 from gpubench.backends.cuda.program import Call, Program
 from gpubench.backends.product import ceil_div, round_up
+from gpubench.backends.tiles import Each
 from gpubench.devices import DeviceInfo
 from gpubench.ops import DTYPES, Case
 
@@ -49,7 +51,7 @@ class TensorProduct(TiledProduct):
         patches = {"x": [1, 2, 3, 4], "y": [1, 2, 3, 4]}
         return self.space() | patches | {"depth": [4 * self._widest], "stages": [3], "waves": [0, 1]}
 
-    def geometry(self, tile: Tile) -> Geometry:
+    def geometry(self, tile: Tiles) -> Geometry:
         rows, columns = (FRAGMENT * count for count in self.rows_and_columns(tile))
         extents, depth = (tile["z"], tile["warps"] * columns), tile["depth"]
         threads = 32 * tile["warps"] * (tile["z"] // rows)
@@ -60,31 +62,35 @@ class TensorProduct(TiledProduct):
         registers = rows * columns // 32 + (rows + columns) // 2 + 2 * copies + 24
         return Geometry(rows, columns, *extents, depth, threads, tile["stages"], stage * tile["stages"], registers)
 
-    def impossible(self, tile: Tile) -> str | None:
+    def limits(self, tile: Tiles) -> Iterator[tuple[Each, str]]:
         rows, columns = self.rows_and_columns(tile)
-        if tile["z"] % (FRAGMENT * rows):
-            return f"z must be a multiple of a warp's {FRAGMENT * rows} rows"
-        if tile["depth"] not in self.space()["depth"] or tile["stages"] < 2:
-            return "depth must be 64 or 128 bytes, in at least 2 stages"
+        yield tile["z"] % (FRAGMENT * rows) != 0, f"z must be a multiple of a warp's rows, {FRAGMENT} a fragment"
+        yield (
+            ~np.isin(tile["depth"], self.space()["depth"]) | (tile["stages"] < 2),
+            "depth must be 64 or 128 bytes, in at least 2 stages",
+        )
         shape = self.geometry(tile)
-        if rows * columns > 24 or shape.threads > 1024 or shape.threads * (8 * rows * columns + 48) > 65536:
-            return "it needs more registers than a thread or a multiprocessor has"
-        if shape.shared_bytes > self.device.shared_bytes_per_block:
-            return f"it needs {shape.shared_bytes:,} bytes of shared memory, over the device's limit for a block"
-        return None
+        yield (
+            (rows * columns > 24) | (shape.threads > 1024) | (shape.threads * (8 * rows * columns + 48) > 65536),
+            "it needs more registers than a thread or a multiprocessor has",
+        )
+        yield (
+            shape.shared_bytes > self.device.shared_bytes_per_block,
+            f"it needs more shared memory than the {self.device.shared_bytes_per_block:,} bytes of a block",
+        )
 
     @property
     def output_cost(self) -> float:
         return 600 / self._element
 
-    def step_cost(self, shape: Geometry) -> float:
+    def step_cost(self, shape: Geometry) -> Each:
         extents = shape.block_rows, shape.block_columns
         shared = 12 / shape.worker_rows + 12 / shape.worker_columns
         staging = sum(
             (16 + 16 * self._widest / access.vector) * extent
             for access, extent in zip(self._accesses, extents, strict=True)
         )
-        return 1 + shared + staging / (extents[0] * extents[1]) + (0.15 if shape.stages == 2 else 0)
+        return 1 + shared + staging / (extents[0] * extents[1]) + 0.15 * (shape.stages == 2)
 
     def _mask_pass(self, splits: int) -> tuple[list[Call], int]:
         """cp.async cannot mask or sum what it copies, so an earlier pass does. Also gives the workspace's end."""
@@ -107,13 +113,12 @@ class TensorProduct(TiledProduct):
         return calls, partial + 4 * rows * chunks
 
     def workspace_bytes(self, tile: Tile) -> int:
-        return self._mask_pass(self.split(self.geometry(tile), tile["waves"])[0])[1]
+        return self._mask_pass(self.blocking(tile).splits)[1]
 
     def calls(self, tile: Tile) -> list[Call]:
-        product, shape = self.product, self.geometry(tile)
-        splits, depth = self.split(shape, tile["waves"])
+        product, (shape, resident, splits, depth) = self.product, self.blocking(tile)
         constants = self.constants(shape, splits, self._widest, fused=False)
-        program = Program("tensor", constants, shape.threads, self.resident(shape), shape.shared_bytes)
+        program = Program("tensor", constants, shape.threads, resident, shape.shared_bytes)
         right = self.parts_bytes(splits) if product.mask else product.right.tensor
         arguments = (
             product.left.tensor,

@@ -4,21 +4,13 @@ That needs no GPU, keeps numba's 90 microseconds of dispatch out of a launch, an
 processes, which numba's compiler lock would otherwise serialise.
 """
 
-import multiprocessing
 import re
-import threading
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from importlib import import_module
 
 from cuda.core import Linker, LinkerOptions, ObjectCode
 
 from gpubench.backends.cuda.program import Cubin, Program, read_resources
 from gpubench.backends.numba.language import cuda, targeting
-from gpubench.lifetime import exit_with_parent
-from gpubench.threads import core_count
-
-_here = threading.Lock()
 
 
 def compile_program(program: Program, sm: int) -> Cubin:
@@ -36,19 +28,3 @@ def compile_program(program: Program, sm: int) -> Cubin:
     entry = re.search(rb"\.text\.(\w+)", cubin)
     assert entry is not None
     return Cubin(entry[1].decode(), cubin, read_resources(linker.get_info_log()))
-
-
-@cache
-def _pool() -> ProcessPoolExecutor:
-    context = multiprocessing.get_context("spawn")  # a fork would inherit CUDA
-    return ProcessPoolExecutor(max(1, min(core_count() - 1, 12)), context, exit_with_parent)
-
-
-def compile_elsewhere(program: Program, sm: int) -> Cubin:
-    """Compiles in this process if its compiler is free, and otherwise in a helper."""
-    if not _here.acquire(blocking=False):
-        return _pool().submit(compile_program, program, sm).result()
-    try:
-        return compile_program(program, sm)
-    finally:
-        _here.release()

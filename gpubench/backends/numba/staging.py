@@ -31,7 +31,7 @@ def make_stager(c: ProductConstants, threads: int, is_left: bool) -> Stager:
         if is_left
         else (c.right, c.right_access, c.columns, c.block_columns)
     )
-    along_depth, vector, step = access.along_depth, staged_vector(access, extent), c.step
+    along_depth, vector, step = access.along_depth, int(staged_vector(access, extent)), c.step
     masked, summed = c.masked and not is_left, c.sums and not is_left
     vectors, line, size = extent * step // vector, pitch(extent, along_depth), axis.size
     slots, lanes = ceil_div(vectors, threads), _RUN // vector

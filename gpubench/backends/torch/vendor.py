@@ -66,6 +66,10 @@ class TorchKernel(Kernel):
             torch.set_num_threads(self.device.units)
         else:
             torch.cuda.set_device(self.device.index)
+
+    def release(self) -> None:
+        """PyTorch keeps what it has freed, and the next case's buffers do not come from its allocator."""
+        if self.device.kind == "cuda" and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
     def _on_stream(self) -> Callable[[], AbstractContextManager[Any]]:
@@ -82,10 +86,14 @@ class TorchKernel(Kernel):
         layout = torch.channels_last if tile.get("channels_last") else torch.contiguous_format
         with on_stream():
             tensors = {name: _shared(buffers[name]) for name in self.inputs | self.outputs}
+        step: Step
+
+        def refresh() -> None:
+            nonlocal step
             inputs = {name: tensors[name] for name in self.inputs}
-            step = self.step(
-                tile, {n: t.contiguous(memory_format=layout) if t.ndim == 4 else t for n, t in inputs.items()}
-            )
+            with on_stream():
+                laid_out = {n: t.contiguous(memory_format=layout) if t.ndim == 4 else t for n, t in inputs.items()}
+                step = self.step(tile, laid_out)
 
         def run(stream: Any) -> None:
             results.clear()  # frees the last outputs, so that PyTorch's allocator can hand them out again
@@ -97,5 +105,6 @@ class TorchKernel(Kernel):
                 for name, result in zip(self.outputs, results, strict=False):
                     tensors[name].copy_(self.export(name, result))
 
+        refresh()
         # A graph recorded behind the back of PyTorch's allocator would replay into memory that it has since reused.
-        return Launch(run, collect, capturable=False)
+        return Launch(run, collect, capturable=False, refresh=refresh)

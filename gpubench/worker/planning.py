@@ -1,26 +1,26 @@
 """In the worker: whether a kernel can run a case, from which tile it starts, and which others are worth a trial."""
 
-import itertools
-import math
-import random
-from collections.abc import Iterable
+import numpy as np
 
 from gpubench.backends import Kernel, Tile
+from gpubench.backends.tiles import TileTable
 from gpubench.devices import Device
-from gpubench.devices.cpu import free_host_bytes
+from gpubench.devices.memory import free_host_bytes
 from gpubench.measure.bench import device_bytes
 from gpubench.measure.data import host_bytes
-from gpubench.runner.messages import Plan
 from gpubench.suite.limits import SEARCH_SPACE
 from gpubench.units import size_text, tile_text
+from gpubench.worker.replies import Candidates, Plan, Skipped
+from gpubench.worker.requests import MakePlan
 
 # A kernel's cost is a rough guess, so only tiles this much dearer than the cheapest are left untried.
 _WORTH_A_TRIAL = 1.6
+_MOST_STARTS = 200  # combinations of a suite's search among which the starting tile is chosen
 
 
 def shortage(kernel: Kernel, tile: Tile, device: Device) -> str | None:
     on_device, on_host = device_bytes(kernel, tile), host_bytes(kernel.case)
-    if device.info.kind == "cpu":
+    if device.shares_host_memory:
         needs = [(on_device + on_host, device.free_bytes(), "memory with its references")]
     else:
         needs = [
@@ -33,20 +33,20 @@ def shortage(kernel: Kernel, tile: Tile, device: Device) -> str | None:
     return None
 
 
-def plan(kernel: Kernel, device: Device, suggested: Tile, ranges: dict[str, list[int]], reused: Tile | None) -> Plan:
-    """`suggested` and `ranges` come from the suite, and `reused` from an earlier result."""
+def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
+    suggested, ranges, reused = request.suggested, request.ranges, request.reused
     if kernel.case.dtype not in kernel.dtypes:
-        return Plan(skip=kernel.unsupported())
+        return Skipped(kernel.unsupported() or "")
     default, space, notes = kernel.default_tile({}), kernel.space(), []
     if too_large := shortage(kernel, default, device):
-        return Plan(skip=too_large, too_large=True)
+        return Skipped(too_large, too_large=True)
     if reason := kernel.unsupported():
-        return Plan(skip=reason)
+        return Skipped(reason)
     if (suggested or ranges) and not (kernel.follows_suite and {*suggested, *ranges} <= {*space}):
         notes.append("the suite's tiles describe the float32 GPU kernels, so this kernel started from its default")
         suggested, ranges = {}, {}
     if ranges and not all(default[name] in values for name, values in ranges.items()):
-        allowed = [kernel.default_tile(given) for given in itertools.islice(_tiles(ranges), 200)]
+        allowed = [kernel.default_tile(given) for given in TileTable.of(ranges, _MOST_STARTS)]
         possible = [tile for tile in allowed if not kernel.impossible(tile)]
         if possible:
             default = min(possible, key=kernel.cost)
@@ -69,30 +69,25 @@ def plan(kernel: Kernel, device: Device, suggested: Tile, ranges: dict[str, list
         start_source=source,
         default=default,
         space=space | ranges,
+        trial_case=kernel.trial_case(),
         narrowed=tuple(ranges),
         notes=tuple(notes),
         fingerprint=kernel.fingerprint(),
         is_vendor=kernel.is_vendor,
-        trial_batch=kernel.trial_batch(),
+        follows=kernel.follows,
     )
 
 
-def _tiles(space: dict[str, list[int]]) -> Iterable[Tile]:
-    """Every combination, or a seeded sample of an enormous space."""
-    if math.prod(map(len, space.values())) <= SEARCH_SPACE:
-        return (dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
-    generator = random.Random(0)
-    return ({name: generator.choice(values) for name, values in space.items()} for _ in range(SEARCH_SPACE))
-
-
-def candidates(kernel: Kernel, chosen: Plan) -> list[Tile]:
-    """Cheapest first. Every possible combination of the values that a suite lists is kept."""
-    costed = sorted(
-        ((kernel.cost(t), t) for t in _tiles(chosen.space) if not kernel.impossible(t)), key=lambda pair: pair[0]
-    )
-    cheapest: dict[tuple[int, ...], float] = {}
-    return [
-        tile
-        for cost, tile in costed
-        if cost <= _WORTH_A_TRIAL * cheapest.setdefault(tuple(tile[name] for name in chosen.narrowed), cost)
-    ]
+def candidates(kernel: Kernel, chosen: Plan) -> Candidates:
+    """Every possible combination of the values that a suite lists is kept, however dear."""
+    tiles = TileTable.of(chosen.space, SEARCH_SPACE)
+    costs = kernel.costs(tiles)
+    order = np.argsort(costs, kind="stable")[: np.isfinite(costs).sum()]
+    tiles, costs = tiles.take(order), costs[order]
+    combination = np.zeros(len(tiles), np.int64)
+    for name in chosen.narrowed:
+        values, level = np.unique(tiles[name], return_inverse=True)
+        combination = np.unique(combination * len(values) + level, return_inverse=True)[1]
+    cheapest = costs[np.unique(combination, return_index=True)[1]]
+    worthwhile = costs <= _WORTH_A_TRIAL * cheapest[combination]
+    return Candidates(tiles.take(worthwhile), costs[worthwhile])

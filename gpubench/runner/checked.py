@@ -1,0 +1,118 @@
+"""`verify`: checks jobs without timing them, one by one or as a chain."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from gpubench.backends import Tile
+from gpubench.files import digest
+from gpubench.results.format import Trial
+from gpubench.runner.context import Context
+from gpubench.runner.finding import Finding
+from gpubench.runner.options import Checking
+from gpubench.runner.tuner.lab import start_builds
+from gpubench.suite import Entry
+from gpubench.suite.chain import Network
+from gpubench.threads import spans
+from gpubench.worker import Failed, Job, Passed, Skipped
+from gpubench.worker.replies import Plan
+from gpubench.worker.requests import BeginChain, ListCandidates, Verify, VerifyLink
+from gpubench.worker.supervisor import attempt
+
+_TILES_AHEAD = 64  # with --all-tiles, those that are handed to the compilers at once
+
+
+class CheckedRun:
+    def __init__(self, context: Context, checking: Checking) -> None:
+        self._context, self._checking = context, checking
+        self._batches = Counter(layer for layer, _ in {(entry.layer, entry.case.op.batch) for entry, _ in context.jobs})
+        self._plans = {(entry, job): context.plan(entry, job) for entry, job in context.jobs}
+        self._builds = {
+            key: start_builds(context.worker, context.compilers, key[1], [plan.start])[0]
+            for key, plan in self._plans.items()
+            if isinstance(plan, Plan)
+        }
+
+    def each_case(self) -> None:
+        for entry, job in self._context.jobs:
+            plan = self._ready(entry, job)
+            if not isinstance(plan, Plan):
+                self._context.record(entry, job, Finding(plan))
+                continue
+            outcome = attempt(self._context.worker, Verify(job, plan.start, self._dump_path(entry, job)))
+            finding = Finding(outcome, plan.start, plan.start_source).noting(plan.notes)
+            if self._checking.all_tiles:
+                finding = self._with_other_tiles(job, plan, finding, outcome)
+            self._context.record(entry, job, finding)
+
+    def chains(self, networks: list[Network], images: np.ndarray | None) -> None:
+        """A repeated layer's case is recorded once, after its last place, with the first failure if it had one."""
+        context = self._context
+        jobs = {(entry, job.backend): job for entry, job in context.jobs}
+        for network in networks:
+            batch, last = network[0][1].case.op.batch, {entry: place for place, entry in network}
+            for backend in context.backends:
+                context.worker.ask(BeginChain(None if images is None else images[np.arange(batch) % len(images)]))
+                found: dict[Entry, Finding] = {}
+                broken = None
+                for place, entry in network:
+                    job = jobs[entry, backend]
+                    if broken:
+                        found.setdefault(entry, Finding(Skipped(f"the chain broke at {broken}")))
+                    else:
+                        found[entry] = self._link(entry, job, place)
+                        broken = None if isinstance(found[entry].outcome, Passed) else job.label
+                    if place == last[entry]:
+                        context.record(entry, job, found[entry])
+
+    def _ready(self, entry: Entry, job: Job) -> Plan | Skipped | Failed:
+        self._context.progress.working(f"{job.label}: checking", None)
+        self._context.compilers.wait(self._builds.get((entry, job), ()))
+        return self._plans[entry, job]
+
+    def _link(self, entry: Entry, job: Job, place: int) -> Finding:
+        plan = self._ready(entry, job)
+        if not isinstance(plan, Plan):
+            return Finding(plan)
+        outcome = attempt(self._context.worker, VerifyLink(job, plan.start, place, self._dump_path(entry, job)))
+        return Finding(outcome, plan.start, plan.start_source).noting(plan.notes)
+
+    def _with_other_tiles(self, job: Job, plan: Plan, finding: Finding, first: Passed | Failed) -> Finding:
+        """The first tile that fails stands for the case."""
+        context, candidates = self._context, attempt(self._context.worker, ListCandidates(job, plan))
+        if isinstance(candidates, Failed):
+            return replace(finding, outcome=candidates)
+        others = [tile for tile in candidates.tiles if tile != plan.start]
+        if self._checking.most_tiles:  # spread evenly from the cheapest to the dearest
+            wanted = min(self._checking.most_tiles - 1, len(others))
+            others = [others[index * len(others) // wanted] for index in range(wanted)]
+        trials = [_as_trial(plan.start, first)]
+        for span in spans(len(others), _TILES_AHEAD):
+            builds = start_builds(context.worker, context.compilers, job, others[span])
+            for tile, needed in zip(others[span], builds, strict=True):
+                context.progress.working(f"{job.label}: tile {len(trials) + 1} of {len(others) + 1}", None)
+                context.compilers.wait(needed)
+                outcome = attempt(context.worker, Verify(job, tile))
+                trials.append(_as_trial(tile, outcome))
+                if isinstance(finding.outcome, Passed) and isinstance(outcome, Failed):
+                    finding = replace(finding, outcome=outcome, tile=tile, tile_source="tuned")
+        return replace(finding, trials=trials)
+
+    def _dump_path(self, entry: Entry, job: Job) -> Path | None:
+        if self._checking.dump is None:
+            return None
+        case, layer = job.case, quote(entry.layer, safe="")
+        layer = layer if len(layer) <= 160 else f"{layer[:130]}-{digest(layer)}"  # file systems stop at 255 bytes
+        parts = [layer, case.pass_, case.dtype, job.backend]
+        parts += [quote(job.kernel, safe="")] if job.kernel != "builtin" else []
+        parts += [f"b{case.op.batch}"] if self._batches[entry.layer] > 1 else []
+        return self._checking.dump / ".".join([*parts, "npz"])
+
+
+def _as_trial(tile: Tile, outcome: Passed | Failed) -> Trial:
+    if isinstance(outcome, Failed):
+        return Trial(tile=tile, status=outcome.status, reason=outcome.reason)
+    return Trial(tile=tile, status="ok")

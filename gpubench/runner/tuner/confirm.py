@@ -1,0 +1,115 @@
+"""The third stage: checks the winner at full size, times it afresh, and remembers it if the search was not starved."""
+
+from dataclasses import replace
+
+from gpubench.backends import Tile
+from gpubench.results.format import UNTUNED, Baseline, Trial
+from gpubench.runner.finding import Finding
+from gpubench.runner.tuner.lab import Lab
+from gpubench.runner.tuner.race import finalists, race, race_times
+from gpubench.runner.tuner.screen import screen
+from gpubench.runner.tuner.state import Tuning
+from gpubench.tuning.cache import Conclusion
+from gpubench.units import tile_text
+from gpubench.worker import Failed, Measured
+from gpubench.worker.requests import Confirm, Sampling
+from gpubench.worker.supervisor import attempt
+
+_MORE = "run again, or raise --budget"
+
+
+def finish(tuning: Tuning, lab: Lab, sampling: Sampling) -> Finding:
+    """Takes a job that has been screened, in this run or an earlier one, to its result."""
+    finding = _remembered(tuning, tuning.remembered, lab, sampling) if tuning.remembered else None
+    if finding is None:
+        finding = confirm(tuning, race(tuning, lab), lab, sampling)
+        if isinstance(finding.outcome, Measured) and tuning.ranked and not tuning.is_starved(lab.effort):
+            _remember(tuning, finding.tile or {}, finding.outcome, lab)
+    return _annotated(tuning, finding, lab)
+
+
+def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -> Finding:
+    """The first of the ranking that passes at full size, timed beside the baseline."""
+    if not ranking:
+        return _without_a_winner(tuning, lab, sampling)
+    for tile in ranking[: lab.effort.profile.fallbacks]:
+        baseline = tuning.baseline
+        outcome = _measure(tuning, tile, None if tile == baseline else baseline, lab, sampling)
+        if isinstance(outcome, Failed):
+            tuning.cache.add(Trial(tile=tile, status=outcome.status, reason=outcome.reason))
+            continue
+        if outcome.baseline and outcome.baseline.gain * lab.effort.profile.upset < 1:
+            instead = _measure(tuning, outcome.baseline.tile, None, lab, sampling)
+            if isinstance(instead, Measured):
+                tile, outcome = outcome.baseline.tile, instead
+        if tile == baseline:
+            outcome = replace(outcome, baseline=Baseline(tile=tile, gain=1.0))
+        break
+    return Finding(outcome, tile, "tuned")
+
+
+def _measure(tuning: Tuning, tile: Tile, rival: Tile | None, lab: Lab, sampling: Sampling) -> Measured | Failed:
+    lab.report(tuning.job, "checking and timing")
+    outcome = attempt(lab.worker, Confirm(tuning.job, tile, rival, sampling))
+    if rival is not None and isinstance(outcome, Failed) and outcome.status != "wrong":  # the fault may be the rival's
+        return _measure(tuning, tile, None, lab, sampling)
+    return outcome
+
+
+def _without_a_winner(tuning: Tuning, lab: Lab, sampling: Sampling) -> Finding:
+    """The default is made for this device, which a suite's tile may not have been."""
+    tile = tuning.plan.default
+    trial = next((trial for trial in tuning.trials if trial.tile == tile), None)
+    if trial and (trial.status == "crashed" or trial.status == "timeout"):
+        return Finding(Failed(trial.status, trial.reason or ""), tile, "default")
+    return Finding(_measure(tuning, tile, None, lab, sampling), tile, "default")
+
+
+def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Sampling) -> Finding | None:
+    """An earlier run's winner, or None if it no longer deserves to be, in which case the job is ready to race."""
+    outcome = _measure(tuning, earlier.tile, None, lab, sampling)
+    if isinstance(outcome, Failed):
+        tuning.cache.add(Trial(tile=earlier.tile, status=outcome.status, reason=outcome.reason))
+        return None if tuning.ranked else Finding(outcome, earlier.tile, "tuned")
+    profile, baseline = lab.effort.profile, earlier.baseline
+    times = sorted([outcome.median_ms, earlier.median_ms or outcome.median_ms])
+    # A plugin's speed can depend on what no fingerprint sees, such as a setting or an installed library.
+    is_in_doubt = tuning.job.kernel != "builtin" or times[1] > profile.drift * times[0]
+    rivals = [tile for tile in finalists(tuning, profile) if tile != earlier.tile]
+    if is_in_doubt and rivals:
+        raced = race_times(tuning, [earlier.tile, *rivals], lab)
+        if raced is None or raced[0] > profile.upset * profile.slice_margin * min(raced):
+            tuning.notes.append("the cached winner lost when it was timed afresh, so the case was tuned again")
+            tuning.forget()
+            screen([tuning], lab)
+            return None
+        if baseline and baseline.tile in rivals and raced[0] and tuning.screened == tuning.job:
+            baseline = Baseline(tile=baseline.tile, gain=raced[1 + rivals.index(baseline.tile)] / raced[0])
+    return Finding(replace(outcome, baseline=baseline), earlier.tile, "tuned")
+
+
+def _remember(tuning: Tuning, tile: Tile, outcome: Measured, lab: Lab) -> None:
+    earlier = tuning.cache.conclusions.get(tuning.space)
+    trials = tuning.most if tuning.plan.is_vendor else lab.effort.trials
+    is_whole = tuning.plan.is_vendor or len(tuning.trials) >= trials or tuning.has_tried_all
+    seconds = None if is_whole else max(tuning.allowed_s, (earlier and earlier.seconds) or 0)
+    figures = {"baseline": outcome.baseline, "median_ms": outcome.median_ms}
+    tuning.cache.conclude(Conclusion(space=tuning.space, trials=trials, seconds=seconds, tile=tile, **figures))
+
+
+def _annotated(tuning: Tuning, finding: Finding, lab: Lab) -> Finding:
+    """With the trials, and with what a reader must know about how far the search got."""
+    notes, trials, outcome = list(tuning.notes), tuning.trials, finding.outcome
+    for statuses, what in ((("wrong",), "gave wrong results"), (("crashed", "timeout"), "crashed or hung")):
+        if faulty := [trial for trial in trials if trial.status in statuses and trial.tile != finding.tile]:
+            again = "" if "wrong" in statuses else "; the next run tries them again"
+            notes.append(f"{len(faulty)} other tiles {what}, {tile_text(faulty[0].tile)} among them{again}")
+    if tuning.is_starved(lab.effort) and isinstance(outcome, Measured):
+        if all(trial.tile in tuning.baselines for trial in trials):
+            source = "default" if finding.tile == tuning.plan.default else tuning.plan.start_source
+            untuned = replace(outcome, flags=[*outcome.flags, UNTUNED], baseline=None)
+            finding = replace(finding, outcome=untuned, tile_source=source)
+            notes.append(f"the tuning budget ran out first; {_MORE}")
+        else:
+            notes.append(f"the tuning budget ran out after a few tiles; {_MORE}")
+    return replace(finding, notes=notes, trials=trials)

@@ -1,0 +1,165 @@
+"""In the worker: the requests that run kernels."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from gpubench.devices import Device
+from gpubench.errors import MachineError
+from gpubench.measure.bench import Bench, Checked, Warmed
+from gpubench.measure.chain import Chain
+from gpubench.measure.dump import write_dump
+from gpubench.measure.energy import joules_per_launch
+from gpubench.measure.flags import timing_flags
+from gpubench.measure.network import Network, network_bytes
+from gpubench.measure.stopping import FINAL, LONG_TRIAL_S, RACE, TRIAL, WARM_UP_S, Stopping
+from gpubench.measure.timing import measure
+from gpubench.results.format import Baseline, Check, Timing, Trial, Usage
+from gpubench.threads import thread_map
+from gpubench.units import size_text
+from gpubench.worker.replies import Failed, Measured, Passed, Skipped
+from gpubench.worker.requests import Compile, Confirm, Race, Sampling, TimeStep, TryTile, Verify, VerifyLink
+from gpubench.worker.workbench import Workbench
+
+
+def compile_tiles(workbench: Workbench, request: Compile) -> None:
+    kernel = workbench.kernel(request.job)
+
+    def attempt(tile: dict[str, int]) -> None:
+        with suppress(Exception):  # its trial will meet the same error, and record it
+            kernel.compile(tile)
+
+    thread_map(attempt, request.tiles)
+
+
+def try_tile(workbench: Workbench, request: TryTile) -> Trial:
+    bench, tile = workbench.bench(request.job), request.tile
+    if bench.kernel.workspace_bytes(tile) > workbench.device.free_bytes():
+        return Trial(tile=tile, status="invalid", reason="its workspace does not fit in memory")
+    try:
+        bench.kernel.compile(tile)
+    except Exception as error:
+        return Trial(tile=tile, status="compile_error", reason=f"{type(error).__name__}: {error}"[:2000])
+    bound = bench.bind(tile)
+    # A built-in kernel compiles nothing in its first launch, so on a CPU a long one is as good as any other.
+    is_timed = request.job.kernel == "builtin" and not bench.kernel.is_vendor and workbench.device.info.kind == "cpu" and bound.first_launch_s > LONG_TRIAL_S
+    median_ms = 1e3 * bound.first_launch_s if is_timed else measure([bound.timer], TRIAL)[0].median_ms
+    if failure := bench.inspect(bound, inexact=bench.kernel.is_vendor, inputs_too=False).failure:
+        return Trial(tile=tile, status="wrong", reason=failure)
+    return Trial(tile=tile, status="ok", median_ms=round(median_ms, 6))
+
+
+def race(workbench: Workbench, request: Race) -> list[float]:
+    bench = workbench.bench(request.job)
+    bound = [bench.bind(tile) for tile in request.tiles]
+    return [series.median_ms for series in measure([one.timer for one in bound], RACE[workbench.device.info.kind], _warm_up_s(workbench, bound))]
+
+
+def verify(workbench: Workbench, request: Verify) -> Passed | Failed:
+    bench = workbench.bench(request.job)
+    checked = bench.check_first(request.tile, request.job.label)
+    _dump(bench, request.dump)
+    return _outcome(bench.check_other_inputs(checked))
+
+
+def verify_link(workbench: Workbench, chain: Chain, request: VerifyLink) -> Passed | Failed:
+    case = request.job.case
+    bench = workbench.bench(request.job, chain.inputs(request.place, case))
+    checked = bench.check_first(request.tile, request.job.label)
+    _dump(bench, request.dump)
+    chain.record(request.place, case, bench.reference.real.expected | bench.outputs())
+    outcome = _outcome(bench.check_other_inputs(checked))
+    workbench.clear()
+    return outcome
+
+
+def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
+    workbench.end_screening(request.job.case)
+    bench, device, label = workbench.bench(request.job), workbench.device, request.job.label
+    checked = bench.check_first(request.tile, label)
+    if checked.verdict.failure:
+        return _failed(bench.check_other_inputs(checked))
+    bound = [checked.bound, *([bench.bind(request.rival)] if request.rival is not None else [])]
+    monitor = device.monitor()
+    with device.named_range(f"{label} timing"):
+        stopping = _stopping(device, request.sampling)
+        series, *rivals = measure([one.timer for one in bound], stopping, _warm_up_s(workbench, bound), monitor.poll)
+    conditions, timer = monitor.conditions(), checked.bound.timer
+    energy_j = None
+    if request.sampling.energy:
+        energy_j = joules_per_launch(timer.replay, device.synchronize, device.monitor().energy_j)
+    checked = bench.check_other_inputs(bench.check_again(checked, rerun=bool(rivals)))
+    if checked.verdict.failure:
+        return _failed(checked)
+    baseline = None
+    if request.rival is not None and series.median_ms:
+        baseline = Baseline(tile=request.rival, gain=rivals[0].median_ms / series.median_ms)
+    return Measured(
+        *_check_and_usage(checked),
+        timing=Timing(method=timer.method, flush=workbench.flush),
+        median_ms=series.median_ms,
+        samples_ms=series.samples_ms,
+        flags=[*timing_flags(series, conditions, device.info), *bench.kernel.flags()],
+        conditions=conditions,
+        baseline=baseline,
+        energy_j=energy_j,
+    )
+
+
+def time_step(workbench: Workbench, request: TimeStep) -> Measured | Failed | Skipped:
+    workbench.clear()
+    device, links = workbench.device, [(place, workbench.kernel(job), tile) for place, job, tile in request.links]
+    if (needed := network_bytes(links, device)) > device.free_bytes():
+        return Skipped(f"all of its layers together need {size_text(needed)}; use a smaller --batch")
+    network, monitor = Network(device, links, workbench.flush), device.monitor()
+    with device.named_range("step timing"):
+        (series,) = measure([network.timer], _stopping(device, request.sampling), WARM_UP_S, monitor.poll)
+    flags = timing_flags(series, monitor.conditions(), device.info)
+    for (_, job, _), failure in zip(request.links, network.failures(), strict=True):
+        if failure:
+            return Failed("wrong", f"{job.label}: {failure}")
+    timing = Timing(method=network.timer.method, flush=workbench.flush)
+    return Measured(timing=timing, median_ms=series.median_ms, samples_ms=series.samples_ms, flags=flags)
+
+
+def _warm_up_s(workbench: Workbench, bound: list[Warmed]) -> float:
+    """A GPU's clock falls while the host prepares. A CPU is as warm as the launches that it has just done."""
+    done_s = sum(one.first_launch_s for one in bound) if workbench.device.info.kind == "cpu" else 0
+    return max(WARM_UP_S - done_s, 0)
+
+
+def _stopping(device: Device, sampling: Sampling) -> Stopping:
+    return Stopping(sampling.samples, sampling.samples) if sampling.samples else FINAL[device.info.kind]
+
+
+def _dump(bench: Bench, path: Path | None) -> None:
+    if path:
+        try:
+            write_dump(path, bench.case, bench.reference.real.inputs, bench.outputs())
+        except OSError as error:
+            raise MachineError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _check_and_usage(checked: Checked) -> tuple[Check, Usage | None]:
+    verdict, usage = checked.verdict, checked.bound.timer.launch.usage
+
+    def finite(value: float) -> float | None:
+        return value if math.isfinite(value) else None
+
+    check = Check(
+        error=finite(verdict.error),
+        bound=verdict.bounds.worst,
+        rms_error=finite(verdict.rms_error),
+        rms_bound=finite(verdict.bounds.rms),
+        exact=checked.exact,
+        metrics={name: value for name, value in checked.metrics.items() if math.isfinite(value)},
+    )
+    return check, Usage(**usage) if usage else None
+
+
+def _failed(checked: Checked) -> Failed:
+    return Failed("wrong", checked.verdict.failure or "", *_check_and_usage(checked))
+
+
+def _outcome(checked: Checked) -> Passed | Failed:
+    return _failed(checked) if checked.verdict.failure else Passed(*_check_and_usage(checked))

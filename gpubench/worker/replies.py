@@ -1,0 +1,121 @@
+"""What the worker answers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from gpubench.backends import Tile
+from gpubench.backends.tiles import TileTable
+from gpubench.devices import DeviceInfo
+from gpubench.devices.conditions import Conditions
+from gpubench.errors import GpubenchError
+from gpubench.ops import Case
+from gpubench.results.format import Baseline, Check, Timing, Usage
+
+
+@dataclass(frozen=True)
+class Hello:
+    device: DeviceInfo
+    versions: dict[str, dict[str, Any]]  # by backend: the software that its times depend on
+    kernels: dict[tuple[str, str, str], list[str]]  # by backend, op and pass
+
+    @property
+    def software(self) -> dict[str, Any]:
+        return {name: version for versions in self.versions.values() for name, version in versions.items()}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a kernel makes of a case, and of the tiles that were suggested for it."""
+
+    start: Tile
+    start_source: str  # default, suite or file
+    default: Tile
+    space: dict[str, list[int]]
+    trial_case: Case  # the case itself, or the slice of it on which tiles are screened
+    narrowed: tuple[str, ...] = ()  # the parameters whose values the suite lists
+    notes: tuple[str, ...] = ()
+    fingerprint: str = ""
+    is_vendor: bool = False
+    follows: str | None = None  # the backend whose kernel has the same tiles and compiles faster
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The tiles worth a trial, cheapest first."""
+
+    tiles: TileTable
+    costs: np.ndarray
+
+
+@dataclass(frozen=True)
+class PackedBuild:
+    """A `Build` as bytes, which the command passes on to a compiler without importing what it needs."""
+
+    key: str
+    pickled: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Passed:
+    check: Check | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured(Passed):
+    timing: Timing
+    median_ms: float
+    samples_ms: list[float]
+    flags: list[str] = field(default_factory=list)
+    conditions: Conditions | None = None
+    baseline: Baseline | None = None  # the rival that was timed beside it
+    energy_j: float | None = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    status: Literal["wrong", "crashed", "timeout"]
+    reason: str
+    check: Check | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    reason: str
+    too_large: bool = False
+
+
+# Every message from the worker is one of the following. The last three end a request.
+
+
+@dataclass(frozen=True)
+class Warned:
+    message: str
+
+
+@dataclass(frozen=True)
+class ReferenceWork:
+    """The worker has begun or ended a reference, whose time does not count against a kernel's deadline."""
+
+    has_begun: bool
+
+
+@dataclass(frozen=True)
+class Answered:
+    reply: Any
+
+
+@dataclass(frozen=True)
+class Refused:
+    error: GpubenchError
+
+
+@dataclass(frozen=True)
+class Raised:
+    reason: str
+
+
+Message = Warned | ReferenceWork | Answered | Refused | Raised

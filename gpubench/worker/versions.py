@@ -1,0 +1,16 @@
+"""Which software a backend's times depend on."""
+
+import platform
+from importlib.metadata import version
+from typing import Any
+
+from gpubench.devices import DeviceInfo
+from gpubench.devices.toolchain import toolchain
+from gpubench.version import __version__
+
+
+def library_versions(device: DeviceInfo, backend: str) -> dict[str, Any]:
+    packages = ["numpy", "numba", "llvmlite", *(["torch"] if backend == "torch" else [])]
+    versions = {"gpubench": __version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in packages}
+    return versions | {"driver": device.driver} | (toolchain() if device.kind == "cuda" else {})

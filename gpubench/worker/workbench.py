@@ -1,0 +1,89 @@
+"""In the worker: the open device, and the buffers and references that it keeps between requests."""
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from gpubench.backends import Kernel, default_backends, kernel_for, load_backend
+from gpubench.backends.registry import kernel_names
+from gpubench.devices import open_device
+from gpubench.devices.memory import free_host_bytes, keep_freed_memory, return_freed_memory
+from gpubench.measure.bench import Bench
+from gpubench.measure.data import host_bytes
+from gpubench.measure.ledger import Ledger
+from gpubench.measure.reference import Reference
+from gpubench.measure.shelf import Shelf
+from gpubench.ops import OPS, Arrays, Case
+from gpubench.plugin import load_plugins
+from gpubench.worker.replies import Hello
+from gpubench.worker.requests import OWN_BACKENDS, Job, Open
+from gpubench.worker.versions import library_versions
+
+# Of the host's free memory, what may hold references for the tuner's next round. A GPU screens at full size, and
+# its host has little else to hold; a CPU screens on slices, and needs its memory for the cases themselves.
+_SHELF_SHARE = 0.4
+_CPU_SHELF_BYTES = 1_500_000_000
+
+
+class Workbench:
+    def __init__(self, request: Open, reference_work: Callable[[], AbstractContextManager[None]]) -> None:
+        keep_freed_memory()
+        self.device = open_device(request.device)
+        info = self.device.info
+        self.flush = request.flush and info.kind == "cuda"
+        self._true_outputs, self._reference_work = request.true_outputs, reference_work
+        room = int(_SHELF_SHARE * free_host_bytes())
+        self._shelf, self._ledger = Shelf(min(room, _CPU_SHELF_BYTES) if info.kind == "cpu" else room), Ledger()
+        self._open: tuple[Job, Bench] | None = None
+        self._reference: Reference | None = None
+
+        own = default_backends(info.kind)
+        backends = [one for name in request.backends for one in (own if name == OWN_BACKENDS else [name])]
+        for backend in backends:
+            load_backend(backend)
+        load_plugins(request.plugins)
+        kernels = {
+            (backend, name, pass_): kernel_names(backend, name, pass_)
+            for backend in backends
+            for name, op in OPS.items()
+            for pass_ in op.passes
+        }
+        self.hello = Hello(info, {backend: library_versions(info, backend) for backend in backends or own}, kernels)
+
+    def kernel(self, job: Job) -> Kernel:
+        return kernel_for(job.backend, job.case, self.device.info, job.kernel)
+
+    def bench(self, job: Job, given: Arrays | None = None) -> Bench:
+        """The job's buffers, in place of the last job's. `given` are inputs in place of the seeded ones."""
+        if self._open is None or self._open[0] != job or given:
+            self._close()
+            if given or not self._reference or self._reference.case != job.case or self._reference.given:
+                self._reference = None
+                self._make_room(job.case)
+                self._reference = Reference(
+                    job.case, self._true_outputs, given, self._shelf, self._ledger, self._reference_work
+                )
+            self._open = job, Bench(self.device, self.kernel(job), self._reference, self.flush)
+        return self._open[1]
+
+    def end_screening(self, case: Case) -> None:
+        """A CPU's shelf holds slices, which nothing needs again once cases run at full size."""
+        if self.device.info.kind == "cpu":
+            self._shelf.keep_only(case)
+
+    def clear(self) -> None:
+        """Gives back all the memory that is only kept to save time."""
+        self._close()
+        self._reference = None
+        self._shelf.clear()
+        return_freed_memory()
+
+    def _close(self) -> None:
+        if self._open:
+            kernel, self._open = self._open[1].kernel, None
+            gc.collect(1)
+            kernel.release()
+
+    def _make_room(self, case: Case) -> None:
+        if host_bytes(case) + case.memory_bytes > free_host_bytes():
+            self.clear()
