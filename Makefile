@@ -2,6 +2,8 @@ PYTHON  ?= python3
 VENV    ?= .venv
 SUITE   ?= suites/alexnet.toml
 ARGS    ?=
+STEPS   ?=
+BENCH   ?= .venv-bench
 HISTORY ?= results/nightly
 REPORTS ?= build/nightly
 # A command that runs a program on a simulated GPU. The gpu tests use it where it exists and no GPU does.
@@ -11,6 +13,8 @@ BIN      := $(VENV)/bin
 CUDA     := $(shell $(PYTHON) -I gpubench/devices/driver.py)
 GPU_RUN  := $(if $(CUDA),,$(wildcard $(SIMGPU)))
 GPU_DEPS := $(VENV)/.$(or $(CUDA),cuda13) $(VENV)/.sass
+# The releases of PyTorch that are built for each extra's CUDA.
+TORCH    ?= $(if $(filter cuda12,$(CUDA)),"torch<2.11","torch>=2.11")
 PYTEST   := $(BIN)/python -m pytest -q
 
 .PHONY: run test test-gpu lint bench nightly gpu-check clean
@@ -37,18 +41,26 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.$(or $(CUDA),base) $(VENV)/.torch
-	$(BIN)/python -m benchmarks.vendor $(SUITE) $(ARGS)
+# PyTorch's CUDA wheels hold the toolkit's at their own versions, so it gets an environment of its own.
+bench: $(BENCH)/.ready
+	$(BENCH)/bin/python -m benchmarks.vendor $(SUITE) $(ARGS)
+
+$(BENCH)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python -m pip install -q -e ".$(if $(CUDA),[$(CUDA)])" $(TORCH)
+	@touch $@
 
 # Runs the suite into HISTORY, writes the reports to REPORTS, and fails if the gate does.
 nightly: $(VENV)/.$(or $(CUDA),base)
 	GPUBENCH=$(BIN)/gpubench scripts/nightly.sh "$(SUITE)" "$(HISTORY)" "$(REPORTS)" $(ARGS)
 
+# Installs nothing. STEPS chooses among: doctor tests run tensor-cores pytorch energy ncu sanitizer
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(STEPS) --suite $(SUITE) \
+		$(if $(wildcard $(BENCH)/.ready),--torch-python $(BENCH)/bin/python) $(ARGS)
 
 clean:
-	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	rm -rf $(VENV) $(BENCH) .mypy_cache .pytest_cache .ruff_cache .hypothesis
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,44 +1,215 @@
-"""Everything to run on a real GPU, with the Python at hand: doctor, the gpu tests, the tuned suite, and a summary."""
+"""Everything to run on a real GPU, with the Python at hand. Each step has a time limit, a log and a line of summary.
 
+It imports only the standard library, so that it can say what an environment lacks.
+"""
+
+import argparse
+import json
 import os
+import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpubench.results import cases_frame, read_run
-from gpubench.threads import core_count
-
-RESULT = Path(os.environ.get("OUT", "results/gpu-check"), "alexnet.json")
+STEP_LIMIT_S = 470
 BUDGET_S = 150
+GPUBENCH = (sys.executable, "-m", "gpubench")
+
+
+class Skipped(Exception):
+    """This machine lacks what the step needs."""
+
+
+class Failed(Exception):
+    pass
+
+
+class Step:
+    """Runs one step's commands into its log, within its time limit."""
+
+    def __init__(self, name: str, arguments: argparse.Namespace) -> None:
+        self.arguments, self.out, self.name = arguments, Path(arguments.out), name
+        self.log, self._deadline = self.out / f"{name}.log", time.monotonic() + arguments.limit
+        self.log.write_text("")
+
+    def command(self, *words: object, allowed: tuple[int, ...] = (0,)) -> int:
+        with self.log.open("a") as log:
+            print("$", shlex.join(map(str, words)), file=log, flush=True)
+            process = subprocess.Popen(list(map(str, words)), stdout=log, stderr=log, start_new_session=True)
+        try:
+            code = process.wait(max(self._deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            raise Failed(f"stopped at its limit of {self.arguments.limit:g} s; a rerun picks up its trials") from None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        if code not in allowed:
+            raise Failed(f"exit {code}: {self.last_lines()}")
+        return code
+
+    def last_lines(self, count: int = 1) -> str:
+        return "\n    ".join(self.log.read_text(errors="replace").strip().splitlines()[-count:])
+
+    def run_suite(self, *options: object, command: str = "run") -> dict:
+        result = self.out / f"{self.name}.json"
+        self.command(*GPUBENCH, command, self.arguments.suite, "--device", "cuda", "--out", result, *options)
+        return dict(json.loads(result.read_text()))
+
+    def effort(self) -> list[object]:
+        return [
+            "--budget",
+            self.arguments.budget,
+            *(["--trials", self.arguments.trials] if self.arguments.trials else []),
+        ]
+
+    def tiles(self) -> list[object]:
+        """The tuned run's, if it has been made."""
+        return ["--tiles-from", self.out / "run.json"] if (self.out / "run.json").exists() else ["--no-tune"]
+
+
+def tool(name: str) -> str:
+    if found := shutil.which(name) or shutil.which(
+        name, path=Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    ):
+        return found
+    raise Skipped(f"{name} is not installed; it comes with the CUDA toolkit")
+
+
+def totals(run: dict) -> str:
+    parts = defaultdict(list)
+    for case in run["cases"]:
+        parts[f"{case['backend']} {case['dtype']}"].append(case)
+
+    def total(cases: list[dict]) -> str:
+        statuses = ", ".join(f"{count} {status}" for status, count in Counter(c["status"] for c in cases).items())
+        return f"{statuses}, {sum((case['median_ms'] or 0) * case['repeat'] for case in cases):.3f} ms"
+
+    return "\n    ".join([run["device"]["name"], *(f"{name}: {total(cases)}" for name, cases in parts.items())])
+
+
+def doctor(step: Step) -> str:
+    step.command(*GPUBENCH, "doctor", "--device", "cuda")
+    return "both backends compile, launch and pass"
+
+
+def tests(step: Step) -> str:
+    if not find_spec("pytest"):
+        raise Skipped("pytest is not installed; make .venv/.test installs it")
+    workers = ["-n", "auto", "--maxprocesses", 8] if find_spec("xdist") else []
+    chosen = shlex.split(step.arguments.tests)
+    step.command(sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--require-gpu", *workers, *chosen)
+    return step.last_lines()
+
+
+def run(step: Step) -> str:
+    return totals(step.run_suite(*step.effort()))
+
+
+def tensor_cores(step: Step) -> str:
+    dtypes = [word for dtype in ("tf32", "float16", "bfloat16") for word in ("--dtype", dtype)]
+    return totals(step.run_suite("--backend", "cupy", *dtypes, *step.effort()))
+
+
+def pytorch(step: Step) -> str:
+    python = step.arguments.torch_python or sys.executable
+    if step.command(python, "-c", "import torch; assert torch.cuda.is_available()", allowed=(0, 1)):
+        raise Skipped("there is no PyTorch that can use the GPU; make bench installs one in an environment of its own")
+    summary = step.out / "pytorch.txt"
+    summary.unlink(missing_ok=True)
+    options = "--device", "cuda", "--summary", summary, *step.effort()
+    code = step.command(python, "-m", "benchmarks.vendor", step.arguments.suite, *options, allowed=(0, 1))
+    lines = summary.read_text().strip().replace("\n", "\n    ") if summary.exists() else step.last_lines()
+    if code:
+        raise Failed(f"a case failed or a target was missed\n    {lines}")
+    return lines
+
+
+def energy(step: Step) -> str:
+    cases = step.run_suite("--backend", "cupy", "--pass", "forward", "--energy", *step.tiles())["cases"]
+    if not (joules := [case["energy_j"] for case in cases if case["energy_j"] is not None]):
+        raise Skipped("this GPU's energy counter cannot be read")
+    return f"{sum(joules):.4g} J for {len(joules)} of {len(cases)} forward passes"
+
+
+def ncu(step: Step) -> str:
+    """Runs the very command that `gpubench profile` prints."""
+    profiler = tool("ncu")
+    step.run_suite("--backend", "cupy", *step.tiles(), command="profile")
+    printed = [line for line in step.log.read_text().splitlines() if line.startswith("  ncu ")]
+    if not printed:
+        raise Failed("gpubench profile printed no ncu command")
+    words, report = shlex.split(printed[-1]), step.out / "ncu.ncu-rep"
+    words[words.index("-o") + 1] = str(report.with_suffix(""))
+    report.unlink(missing_ok=True)
+    step.command(profiler, *words[1:])
+    if not report.exists():
+        raise Failed(f"it wrote no report: {step.last_lines()}")
+    return f"wrote {report}"
+
+
+def sanitizer(step: Step) -> str:
+    """On a small suite, since kernels run up to a hundred times slower under it."""
+    checker = tool("compute-sanitizer"), "--target-processes", "all", "--error-exitcode", 9
+    target = (
+        *GPUBENCH,
+        "verify",
+        step.arguments.small_suite,
+        "--device",
+        "cuda",
+        "--dtype",
+        "float32",
+        "--dtype",
+        "half",
+    )
+    for name in ("memcheck", "racecheck"):
+        step.command(*checker, "--tool", name, *target)
+    return "memcheck and racecheck found nothing"
+
+
+STEPS: dict[str, Callable[[Step], str]] = {
+    function.__name__.replace("_", "-"): function
+    for function in (doctor, tests, run, tensor_cores, pytorch, energy, ncu, sanitizer)
+}
 
 
 def main() -> int:
-    workers = ["-n", str(min(core_count(), 8))] if find_spec("xdist") else []
-    steps = {
-        "doctor": ["gpubench", "doctor", "--device", "cuda"],
-        "gpu tests": ["pytest", "-q", "-m", "gpu", "--require-gpu", *workers],
-        "alexnet": ["gpubench", "run", "alexnet", "--device", "cuda", "--budget", str(BUDGET_S), "--out", str(RESULT)],
-    }
-    lines, failed, started = [], False, time.time()
-    for name, command in steps.items():
-        began = time.monotonic()
-        code = subprocess.run([sys.executable, "-m", *command], check=False).returncode
-        lines.append(f"{name}: {f'FAILED with exit {code}' if code else 'ok'} in {time.monotonic() - began:.0f} s")
-        failed |= code != 0
-        if code and name == "doctor":
-            break
-    if RESULT.exists() and RESULT.stat().st_mtime >= started:
-        run = read_run(RESULT)
-        for backend, cases in cases_frame(run).groupby("backend"):
-            passed = (cases["status"] == "ok").sum()
-            lines.append(
-                f"{backend} on {run.device.name}: {passed} of {len(cases)} ok, {cases['median_ms'].sum():.2f} ms a step"
-            )
-        lines.append(f"result: {RESULT}")
-    print("\nSummary", *lines, sep="\n  ")
-    return int(failed)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)}; by default all")
+    parser.add_argument("--suite", default="alexnet")
+    parser.add_argument("--small-suite", default="smoke", help="for the sanitizer")
+    parser.add_argument("--out", default=os.environ.get("OUT", "results/gpu-check"), help="for results and logs")
+    parser.add_argument("--budget", type=float, default=BUDGET_S, help="seconds of tuning in a step")
+    parser.add_argument("--trials", type=int)
+    parser.add_argument("--limit", type=float, default=STEP_LIMIT_S, help="seconds that a step may take")
+    parser.add_argument("--tests", default="", help="more arguments for pytest")
+    parser.add_argument("--torch-python", help="the Python that has PyTorch, if not this one")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.steps if name not in STEPS]:
+        parser.error(f"unknown step '{unknown[0]}'; choose from {', '.join(STEPS)}")
+    if missing := [name for name in ("numba", "pandas", "psutil", "pydantic", "xxhash") if not find_spec(name)]:
+        print(f"{sys.executable} lacks {', '.join(missing)}. Run make run first, which sets up .venv.", file=sys.stderr)
+        return 3
+    Path(arguments.out).mkdir(parents=True, exist_ok=True)
+    outcomes = {}
+    for name in arguments.steps or STEPS:
+        step, began = Step(name, arguments), time.monotonic()
+        print(f"{name}: running, into {step.log}", flush=True)
+        try:
+            outcomes[name], detail = "ok", STEPS[name](step)
+        except Skipped as reason:
+            outcomes[name], detail = "skipped", str(reason)
+        except (Failed, OSError) as reason:
+            outcomes[name], detail = "FAILED", str(reason)
+        print(f"  {outcomes[name]} after {time.monotonic() - began:.0f} s: {detail}", flush=True)
+    print("Summary:", ", ".join(f"{name} {outcome}" for name, outcome in outcomes.items()))
+    return int("FAILED" in outcomes.values())
 
 
 if __name__ == "__main__":

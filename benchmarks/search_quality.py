@@ -14,7 +14,7 @@ import pandas as pd
 
 from gpubench.tuning import search
 
-TARGETS = {50: 0.86, 100: 0.93}
+TARGETS = {50: 0.92, 100: 0.97}
 TARGET_MS_A_TRIAL = 20
 
 

@@ -59,7 +59,9 @@ def main() -> int:
         sliced = samples_ms(device, plan.trial_case, tiles, 2 * arguments.samples).min(1)
         row = {"case": f"{entry.layer} {entry.case.pass_}", "share": plan.trial_case.flops / entry.case.flops}
         figures = *agreement(sliced, np.minimum(first, second)), *agreement(first, second)
-        rows.append(row | dict(zip(("correlation", "loss", "noise's correlation", "noise's loss"), figures, strict=True)))
+        rows.append(
+            row | dict(zip(("correlation", "loss", "noise's correlation", "noise's loss"), figures, strict=True))
+        )
     frame = pd.DataFrame(rows).set_index("case")
     means = frame.mean()
     print(frame.round(3).to_string(), "\nmeans:", ", ".join(f"{name} {value:.3f}" for name, value in means.items()))

@@ -13,6 +13,7 @@ import distributed
 
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, MachineError
+from gpubench.fleet.lineup import Lineup, Start
 from gpubench.fleet.member import Member, State, Watcher, prepared, save
 from gpubench.results import Run, read_run
 from gpubench.runner.options import Place
@@ -68,9 +69,11 @@ class _Cluster:
         return self.submit(worker, self._remotely, name, pickle.dumps(arguments))
 
     def wait(self, tasks: list[_Task], ended: Callable[[_Task, Any, str | None], None]) -> None:
-        """Gives each task's answer as it arrives, or why there will be none. Dask itself would wait for ever."""
-        waiting = list(tasks)
-        while waiting:
+        """Gives each task's answer as it arrives, or why there will be none. Dask itself would wait for ever.
+
+        `tasks` is emptied as they end, and `ended` may add more.
+        """
+        while tasks:
             time.sleep(_POLL_S)
             try:
                 alive = set(self.client.nthreads())
@@ -78,7 +81,7 @@ class _Cluster:
                 alive, gone = set(), f"the scheduler was lost ({type(error).__name__})"
             else:
                 gone = "its Dask worker died or left the cluster"
-            for task in list(waiting):
+            for task in list(tasks):
                 answer, problem = None, None
                 if task.worker not in alive:
                     problem = gone
@@ -88,7 +91,7 @@ class _Cluster:
                     problem = f"it stalled: nothing was heard from it for {self._stall_s:g} s (--stall)"
                 else:
                     continue
-                waiting.remove(task)
+                tasks.remove(task)
                 with suppress(Exception):  # or a worker that came back at the same address would run it again
                     task.future.cancel()
                 ended(task, answer, problem)
@@ -105,7 +108,7 @@ class _Cluster:
 
     def ask(self, tasks: list[_Task]) -> dict[str, tuple[Any, str | None]]:
         answers: dict[str, tuple[Any, str | None]] = {}
-        self.wait(tasks, lambda task, answer, problem: answers.update({task.worker: (answer, problem)}))
+        self.wait(list(tasks), lambda task, answer, problem: answers.update({task.worker: (answer, problem)}))
         return {task.worker: answers[task.worker] for task in tasks}
 
 
@@ -181,14 +184,20 @@ def run_on_cluster(
     ) as client:
         cluster = _Cluster(client, stall)
         members = _members(cluster, options, watching)
-        running: dict[_Task, tuple[Member, str]] = {}
+        lineup, tasks, running = (
+            Lineup(members, options | {"tiles_from": earlier}),
+            list[_Task](),
+            dict[_Task, tuple[Member, str]](),
+        )
 
-        def start(member: Member, device: DeviceInfo) -> None:
-            channel = f"gpubench-{uuid.uuid4().hex}"
-            task = cluster.call(
-                members[member], "measure", channel, device.model_dump(), pickle.dumps(suite), options, tiles
-            )
+        def begin(start: Start) -> None:
+            member, channel = start.member, f"gpubench-{uuid.uuid4().hex}"
+            assert member.device is not None
+            own_tiles = start.tiles.model_dump_json(by_alias=True) if start.tiles else tiles
+            arguments = channel, member.device.model_dump(), pickle.dumps(suite), start.keywords(options), own_tiles
+            task = cluster.call(members[member], "measure", *arguments)
             running[task] = member, channel
+            tasks.append(task)
 
             def hear(event: tuple[float, list[Any]]) -> None:
                 if task in running:
@@ -210,12 +219,20 @@ def run_on_cluster(
                 member.run = Run.model_validate_json(answer["run"])
                 save(member, out)
             watching.ended(member)
+            begin_all(lineup.after(member))
+
+        def begin_all(starts: list[Start]) -> None:
+            for start in starts:
+                try:
+                    begin(start)
+                except Exception as error:  # Dask has many types for a connection that has closed
+                    start.member.error = f"the scheduler was lost ({type(error).__name__})"
+                    watching.ended(start.member)
+                    begin_all(lineup.after(start.member))
 
         try:
-            for member in members:
-                if member.device:
-                    start(member, member.device)
-            cluster.wait(list(running), ended)
+            begin_all(lineup.first())
+            cluster.wait(tasks, ended)
         finally:
             for _, channel in running.values():
                 cancel(channel)

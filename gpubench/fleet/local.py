@@ -1,11 +1,16 @@
 """Every GPU of this machine, each in a worker process of its own."""
 
 import platform
+import queue
+import tempfile
 import threading
+from pathlib import Path
 from typing import Any
 
 from gpubench.errors import MachineError
+from gpubench.fleet.lineup import Lineup, Start
 from gpubench.fleet.member import Member, Relay, State, Watcher, chosen_devices, prepared, result_path, run_one
+from gpubench.results import write_run
 from gpubench.runner.options import Place
 from gpubench.suite import Suite
 
@@ -14,8 +19,11 @@ def run_locally(source: Suite | Place, *, watcher: Watcher | None = None, **opti
     """Takes the keywords of `gpubench.run`, but `out` is a folder."""
     suite, watching, stopped = prepared(source, options), watcher or Watcher(), threading.Event()
     members = [Member(options.get("machine") or platform.node(), device) for device in chosen_devices(options)]
+    lineup, ended = Lineup(members, options), queue.SimpleQueue[Member]()
 
-    def work(member: Member) -> None:
+    def work(start: Start) -> None:
+        member = start.member
+
         def send(state: State) -> None:
             if stopped.is_set():
                 raise MachineError("it was interrupted")
@@ -23,19 +31,30 @@ def run_locally(source: Suite | Place, *, watcher: Watcher | None = None, **opti
             watching.moved(member)
 
         assert member.device is not None
-        own = options | {"out": result_path(member, options.get("out"))}
-        member.run, member.error = run_one(suite, member.device, own, Relay(send))
+        own = start.keywords(options) | {"out": result_path(member, options.get("out"))}
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                if start.tiles:
+                    own["tiles_from"] = Path(folder, "tiles.json")
+                    write_run(start.tiles, own["tiles_from"])
+                member.run, member.error = run_one(suite, member.device, own, Relay(send))
+        except OSError as error:
+            member.error = f"its tiles could not be written to the temporary folder: {error.strerror}"
         if member.run and not (member.run.path or member.error):
             member.error = "its result could not be saved"
-        watching.ended(member)
+        ended.put(member)
 
-    # Each result is saved after every case, and a worker ends with this process, so Ctrl-C need not wait for these.
-    threads = [threading.Thread(target=work, args=(member,), daemon=True) for member in members]
+    def begin(starts: list[Start]) -> None:
+        # Each result is saved after every case, and a worker ends with this process, so Ctrl-C need not wait for these.
+        for start in starts:
+            threading.Thread(target=work, args=(start,), daemon=True).start()
+
     try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        begin(lineup.first())
+        for _ in members:
+            member = ended.get()
+            watching.ended(member)
+            begin(lineup.after(member))
     finally:
         stopped.set()
     return members

@@ -5,7 +5,7 @@ import numpy as np
 from gpubench.ops import Tensor
 from gpubench.threads import spans, thread_map
 
-_BLOCK = 1 << 16  # elements that are transposed at once, which stay in the L2 cache
+_BLOCK = 1 << 17  # elements that are transposed at once, which stay in the L2 cache
 _BLOCK_SIDE = 128
 
 

@@ -44,3 +44,5 @@ FINAL = {
     "cuda": Stopping(10, 500, seconds=1.0, precision=0.002, span_s=0.2),
     "cpu": Stopping(6, 200, seconds=0.5, precision=0.005, span_s=0.3),
 }
+# The baseline is timed beside a winner only for their ratio. Where launches are long, two pairs of them give that.
+RIVAL = Stopping(2, 500, seconds=0.5, precision=-1)

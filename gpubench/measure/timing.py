@@ -62,23 +62,33 @@ class Timer:
 
 
 def measure(
-    timers: Sequence[Timer], stopping: Stopping, warm_up_s: float = 0.0, poll: Callable[[], None] = lambda: None
+    timers: Sequence[Timer],
+    stopping: Stopping,
+    warm_up_s: float = 0.0,
+    poll: Callable[[], None] = lambda: None,
+    of_rivals: Stopping | None = None,
 ) -> list[Series]:
-    """Samples the timers in turn, reversing the order each round, so that a drifting clock favours none."""
+    """Samples the timers in turn, reversing the order each round, so that a drifting clock favours none.
+
+    With `of_rivals`, all but the first timer drop out once they have met that rule.
+    """
 
     def run_until(moment: float) -> None:
         """Keeps the device as busy as it is while it is timed."""
         while time.perf_counter() < moment:
             timers[0].sample(Series())
 
+    def are_done(some: list[Series], rule: Stopping) -> bool:
+        return all(rule.is_done(series.samples_ms, time.perf_counter() - began) for series in some)
+
     run_until(time.perf_counter() + warm_up_s)
     turns = [(timer, Series()) for timer in timers]
-    all_series = [series for _, series in turns]
+    first, *rivals = all_series = [series for _, series in turns]
     began = time.perf_counter()
-    while not all(stopping.is_done(series.samples_ms, time.perf_counter() - began) for series in all_series):
+    while not are_done([series for _, series in turns], stopping):
         for timer, series in turns:
             timer.sample(series)
-        turns.reverse()
+        turns = [(timers[0], first)] if of_rivals and are_done(rivals, of_rivals) else turns[::-1]
         poll()
-        run_until(began + len(all_series[0].samples_ms) * 2 * stopping.span_s / stopping.most)
+        run_until(began + len(first.samples_ms) * 2 * stopping.span_s / stopping.most)
     return all_series

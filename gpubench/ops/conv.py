@@ -17,7 +17,7 @@ from gpubench.ops.window import NO_PADDING, Padding, Pair, Slide, require_fit
 from gpubench.threads import spans
 
 # The reference multiplies this many elements of windows at once, but enough pixels to be worth reading the weights.
-_WINDOW_ELEMENTS = 1 << 21
+_WINDOW_ELEMENTS = 1 << 20
 _LEAST_PIXELS = 64
 
 Block = tuple[slice, ...]  # of images, output rows and output columns

@@ -1,6 +1,7 @@
 """Why each case takes the time that it does."""
 
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,9 @@ def _ceilings(run: Run) -> Table:
         else [f"{name} peak", f"{figure_text(rate)} GFLOP/s", number(bandwidth and rate / bandwidth)]
         for name, rate in run.ceilings.items()
     ]
-    return Table("measured ceilings", ["ceiling", ">rate", ">compute-bound above FLOP/B"], rows)
+    floors = ", ".join(f"{figure_text(1e3 * ms)} µs by {method}" for method, ms in run.launch_floor_ms.items())
+    headers = ["ceiling", ">rate", ">compute-bound above FLOP/B"]
+    return Table("measured ceilings", headers, rows, floors and f"An empty launch takes {floors}.")
 
 
 def _cells(row: dict[Any, Any]) -> list[Cell | str]:
@@ -47,7 +50,20 @@ def ncu_command(run: Run, row: dict[Any, Any], arguments: Sequence[str]) -> str:
         part for key in ("layer", "pass", "dtype", "batch", "backend", "kernel") for part in (f"--{key}", str(row[key]))
     ]
     profiler = ["ncu", "--target-processes", "all", "--nvtx", "--nvtx-include", f"{name}/", "--set", "full", "-o", name]
-    target = ["gpubench", "verify", *arguments, "--device", run.device.label, *selection, "--tiles-from", str(run.path)]
+    # The clocks stay as they were when the case was timed, and this Python finds gpubench whatever the PATH.
+    profiler += ["--clock-control", "none"]
+    target = [
+        sys.executable,
+        "-m",
+        "gpubench",
+        "verify",
+        *arguments,
+        "--device",
+        run.device.label,
+        *selection,
+        "--tiles-from",
+        str(run.path),
+    ]
     return shlex.join([*profiler, *target])
 
 

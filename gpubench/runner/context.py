@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from gpubench.results.format import UNTUNED
 from gpubench.runner.earlier import EarlierTiles
 from gpubench.runner.finding import Finding
 from gpubench.runner.progress import Progress
@@ -32,10 +33,10 @@ class Context:
     def plan(self, entry: Entry, job: Job) -> Plan | Skipped | Failed:
         if not job.kernel:
             return Skipped(f"this backend has no kernel for {job.case.op.name}")
-        reused = self.earlier.find(job) if self.earlier else None
-        plan = attempt(self.worker, MakePlan(job, entry.tile, entry.search, reused))
-        if isinstance(plan, Plan) and self.earlier and reused is None:
-            return replace(plan, notes=(*plan.notes, "--tiles-from has no tile for this case, so it ran untuned"))
+        earlier = self.earlier.find(job) if self.earlier else None
+        plan = attempt(self.worker, MakePlan(job, entry.tile, entry.search, earlier.tile if earlier else None))
+        if isinstance(plan, Plan) and self.earlier and (earlier is None or UNTUNED in earlier.flags):
+            return replace(plan, notes=(*plan.notes, "--tiles-from has no tuned tile for this case, so it ran untuned"))
         return plan
 
     def record(self, entry: Entry, job: Job, finding: Finding) -> None:

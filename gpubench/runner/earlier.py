@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from gpubench.backends import Tile
-from gpubench.results.format import Run, work_key
+from gpubench.results.format import CaseResult, Run, work_key
 from gpubench.worker import Job
 
 
@@ -16,14 +15,14 @@ class EarlierTiles:
     """A case at another batch lends its tile when there is no closer one."""
 
     def __init__(self, run: Run) -> None:
-        self._tiles = {
-            (key, case.backend, case.kernel): case.tile
+        self._cases = {
+            (key, case.backend, case.kernel): case
             for case in run.cases
             if case.status == "ok" and case.tile is not None
             for key in _keys(case.op, case.shape, case.pass_, case.dtype)
         }
 
-    def find(self, job: Job) -> Tile | None:
+    def find(self, job: Job) -> CaseResult | None:
         case = job.case
         keys = [(key, job.backend, job.kernel) for key in _keys(case.op.name, case.shape, case.pass_, case.dtype)]
-        return next((self._tiles[key] for key in keys if key in self._tiles), None)
+        return next((self._cases[key] for key in keys if key in self._cases), None)

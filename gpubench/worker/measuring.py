@@ -1,6 +1,7 @@
 """In the worker: the requests that run kernels."""
 
 import math
+import statistics
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from gpubench.measure.dump import write_dump
 from gpubench.measure.energy import joules_per_launch
 from gpubench.measure.flags import timing_flags
 from gpubench.measure.network import Network, network_bytes
-from gpubench.measure.stopping import FINAL, LONG_TRIAL_S, RACE, TRIAL, WARM_UP_S, Stopping
+from gpubench.measure.stopping import FINAL, LONG_TRIAL_S, RACE, RIVAL, TRIAL, WARM_UP_S, Stopping
 from gpubench.measure.timing import measure
 from gpubench.results.format import Baseline, Check, Timing, Trial, Usage
 from gpubench.threads import thread_map
@@ -42,7 +43,12 @@ def try_tile(workbench: Workbench, request: TryTile) -> Trial:
         return Trial(tile=tile, status="compile_error", reason=f"{type(error).__name__}: {error}"[:2000])
     bound = bench.bind(tile)
     # A built-in kernel compiles nothing in its first launch, so on a CPU a long one is as good as any other.
-    is_timed = request.job.kernel == "builtin" and not bench.kernel.is_vendor and workbench.device.info.kind == "cpu" and bound.first_launch_s > LONG_TRIAL_S
+    is_timed = (
+        request.job.kernel == "builtin"
+        and not bench.kernel.is_vendor
+        and workbench.device.info.kind == "cpu"
+        and bound.first_launch_s > LONG_TRIAL_S
+    )
     median_ms = 1e3 * bound.first_launch_s if is_timed else measure([bound.timer], TRIAL)[0].median_ms
     if failure := bench.inspect(bound, inexact=bench.kernel.is_vendor, inputs_too=False).failure:
         return Trial(tile=tile, status="wrong", reason=failure)
@@ -52,7 +58,12 @@ def try_tile(workbench: Workbench, request: TryTile) -> Trial:
 def race(workbench: Workbench, request: Race) -> list[float]:
     bench = workbench.bench(request.job)
     bound = [bench.bind(tile) for tile in request.tiles]
-    return [series.median_ms for series in measure([one.timer for one in bound], RACE[workbench.device.info.kind], _warm_up_s(workbench, bound))]
+    return [
+        series.median_ms
+        for series in measure(
+            [one.timer for one in bound], RACE[workbench.device.info.kind], _warm_up_s(workbench, bound)
+        )
+    ]
 
 
 def verify(workbench: Workbench, request: Verify) -> Passed | Failed:
@@ -83,17 +94,19 @@ def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
     monitor = device.monitor()
     with device.named_range(f"{label} timing"):
         stopping = _stopping(device, request.sampling)
-        series, *rivals = measure([one.timer for one in bound], stopping, _warm_up_s(workbench, bound), monitor.poll)
+        timers, warm_up_s = [one.timer for one in bound], _warm_up_s(workbench, bound)
+        series, *rivals = measure(timers, stopping, warm_up_s, monitor.poll, RIVAL)
+    paired = len(rivals[0].samples_ms) if rivals else 0
     conditions, timer = monitor.conditions(), checked.bound.timer
     energy_j = None
     if request.sampling.energy:
         energy_j = joules_per_launch(timer.replay, device.synchronize, device.monitor().energy_j)
-    checked = bench.check_other_inputs(bench.check_again(checked, rerun=bool(rivals)))
+    checked = bench.check_other_inputs(bench.check_again(checked, rerun=paired == len(series.samples_ms)))
     if checked.verdict.failure:
         return _failed(checked)
     baseline = None
-    if request.rival is not None and series.median_ms:
-        baseline = Baseline(tile=request.rival, gain=rivals[0].median_ms / series.median_ms)
+    if request.rival is not None and (beside_ms := statistics.median(series.samples_ms[:paired])):
+        baseline = Baseline(tile=request.rival, gain=rivals[0].median_ms / beside_ms)
     return Measured(
         *_check_and_usage(checked),
         timing=Timing(method=timer.method, flush=workbench.flush),

@@ -19,6 +19,8 @@ def test_run_tunes_checks_and_times_smoke_on_both_backends(cli, layers, cases):
     run = read_run("r.json")
     assert run.device.kind == "cuda" and run.device.uuid.startswith("GPU-") and run.ceilings["float32"] > 0
     assert [case.backend for case in run.cases] == ["cupy", "numba"] * cases
+    assert run.launch_floor_ms.keys() == {"graph", "launch"} and min(run.launch_floor_ms.values()) > 0
+    assert any("near_floor" in case.flags for case in run.cases)
     for case in run.cases:
         assert (case.status, case.timing.method, case.timing.flush, len(case.trials)) == ("ok", "graph", True, 2)
         assert case.median_ms > 0 and case.usage.registers > 0 and 0 < case.usage.occupancy <= 1

@@ -78,6 +78,14 @@ def test_each_machine_gives_a_result_and_they_are_compared(cli):
     assert "bee cpu against ant cpu" in done.stdout and "ant cpu: saved" in done.stderr
 
 
+def test_like_machines_run_the_tiles_that_one_of_them_tuned(cli):
+    with cluster(["ant", "bee"]) as client:
+        options = "--device", "cpu", "--layer", "matmul", "--trials", 4, "--retune", "--out", "out"
+        cli("run", "smoke", "--cluster", client.scheduler.address, *options)
+    first, second = sorted((run.cases[0] for run in results()), key=lambda case: case.tile_source)
+    assert (first.tile_source, first.trials, second.tile_source, second.tile) == ("file", [], "tuned", first.tile)
+
+
 def test_a_device_runs_once_for_two_workers_and_never_for_two_commands_at_once(workdir):
     with cluster(["cow", "cow"]) as client:
         holds = [Path(f"hold-{pid}") for pid in client.run(os.getpid).values()]
@@ -86,7 +94,7 @@ def test_a_device_runs_once_for_two_workers_and_never_for_two_commands_at_once(w
         commands = [start(client, "--out", "out"), start(client, "--out", "out")]
         until(lambda: "waiting for another run" in str(client.get_events()) and list(Path().glob("began-*")))
         workers = [psutil.Process(int(hold.name[5:])) for hold in holds]
-        assert sum("gpubench.runner.worker" in child.cmdline() for w in workers for child in w.children()) == 1
+        assert sum("gpubench.worker" in child.cmdline() for w in workers for child in w.children()) == 1
         for hold in holds:
             hold.unlink()
         assert [command.wait(240) for command in commands] == [0, 0]
@@ -142,11 +150,13 @@ def test_tls_settings_reach_dask(cli):
 def test_every_gpu_gets_one_run(cli, monkeypatch, on_cluster):
     monkeypatch.setenv("SIMGPU_DEVICES", "2")
     gpus = [row["uuid"] for row in json.loads(cli("devices", "--format", "json").stdout) if row["kind"] == "cuda"]
-    arguments = ["run", "smoke", "--backend", "cupy", *QUICK, "--out", "out"]
+    arguments = ["run", "smoke", "--backend", "cupy", "--layer", "matmul", "--trials", 2, "--out", "out"]
     if on_cluster:
         with cluster() as client:
             done = cli(*arguments, "--cluster", client.scheduler.address)
     else:
         done = cli(*arguments, "--device", "all")
     assert sorted(run.device.uuid for run in results()) == sorted(gpus)
+    assert len({str(run.cases[0].tile) for run in results()}) == 1
+    assert sum(run.cases[0].tile_source == "tuned" for run in results()) == 1
     assert len(gpus) == 1 or "against" in done.stdout

@@ -11,7 +11,7 @@ from gpubench import plugin
 
 FAULTS = dict(pair.split(":") for pair in os.environ.get("FAULTS", "").split(",") if pair)
 TILES = [int(value) for value in os.environ.get("TILES", "1,2,3").split(",")]
-UNIT_S = float(os.environ.get("UNIT_S", "0.002"))
+UNIT_S = float(os.environ.get("UNIT_S", "0.003"))
 
 
 @plugin.kernel("matmul", backend="cpu", space={"n": TILES})
@@ -37,8 +37,6 @@ def faulty(case, tile, buffers):
         if fault == "later" and len(launches) > 12:
             buffers["y"][0, 0] += 1
         print("a kernel's chatter must not confuse the supervisor")
-        until = time.perf_counter() + (0 if fault else UNIT_S * (1 + tile["n"] % 7))
-        while time.perf_counter() < until:
-            pass
+        time.sleep(0 if fault else UNIT_S * (1 + tile["n"] % 7))
 
     return launch

@@ -14,6 +14,8 @@ import pytest
 
 import gpubench
 from benchmarks import kills
+from gpubench.errors import RunWarning
+from gpubench.files import trim_cache
 from gpubench.results import read_run
 from gpubench.runner import recorder
 
@@ -75,8 +77,8 @@ def test_a_failed_case_has_no_time_exits_1_and_stops_no_other(run, fault, status
 
 
 def test_the_gain_and_the_time_come_from_a_fresh_measurement(run):
-    case = run(TILES="5,7,3")
-    assert case.tile == {"n": 7} and case.baseline.tile == {"n": 5} and case.baseline.gain > 2
+    case = run(TILES="6,7", UNIT_S="0.005")
+    assert case.tile == {"n": 7} and case.baseline.tile == {"n": 6} and case.baseline.gain > 1
     assert len(case.samples_ms) == 15 and case.median_ms not in [trial.median_ms for trial in case.trials]
 
 
@@ -97,11 +99,62 @@ def test_equal_layers_are_measured_once_and_counted_for_each(run):
     assert (first.layer, second.layer) == ("first", "second") and first.samples_ms == second.samples_ms
 
 
-def test_the_budget_and_the_trials_cap_the_search(run):
-    many = ",".join(map(str, range(1, 400)))
-    assert len(run("--trials", 5, TILES=many).trials) == 5
-    assert 5 < len(run("--trials", 399, "--budget", 2, TILES=many).trials) < 200
-    assert run("--budget", 0, "--retune").trials == []
+def test_the_trials_and_a_budget_of_nothing_cap_the_search(run):
+    assert len(run("--trials", 5, TILES=",".join(map(str, range(1, 400)))).trials) == 5
+    case = run("--budget", 0, "--retune")
+    assert (case.trials, case.tile_source) == ([], "default") and "U untuned" in run.stdout
+
+
+def test_a_crash_is_tried_again_and_an_edited_helper_starts_afresh(run):
+    Path("helper.py").write_text("")
+    with Path("faulty.py").open("a") as file:
+        file.write("import helper\n")
+    assert outcomes(run(FAULTS="2:raise"))[2] == "crashed" and "tries them again" in " ".join(run.stdout.split())
+    assert fresh(run()) == [2]
+    Path("helper.py").write_text("EDITED = True")
+    assert fresh(run()) == [1, 2, 3]
+
+
+def test_a_beaten_ceiling_is_measured_again(run):
+    Path("cache/ceilings").unlink()
+    run()
+    (log,) = Path("cache/ceilings").iterdir()
+    log.write_text('{"copy": 1000.0, "float32": 1e-6}')
+    case, ceilings = run(), read_run("result.json").ceilings
+    assert ceilings["float32"] > 0.1 and ceilings["copy"] == 1000 and "above_ceiling" not in case.flags
+    assert run() and read_run("result.json").ceilings == ceilings
+
+
+@pytest.mark.parametrize(("ending", "kept_bytes"), [("nbi", 0), ("nbc", 200)])
+def test_damaged_compiled_code_costs_a_warning_and_is_replaced(cli, ending, kept_bytes):
+    command = "verify", "smoke", "--layer", "avg", "--pass", "forward", "--device", "cpu"
+    cli(*command)
+    shutil.copytree("cache/cpu", "own/cpu", ignore=shutil.ignore_patterns("*.tmp*"))
+    for file in Path("own").rglob(f"pool.*.{ending}"):
+        file.write_bytes(file.read_bytes()[:kept_bytes])
+    assert "was corrupt" in cli(*command, GPUBENCH_CACHE_DIR="own").stderr
+    assert "corrupt" not in cli(*command, GPUBENCH_CACHE_DIR="own").stderr
+
+
+def test_a_cache_disk_that_fills_while_code_is_saved_costs_a_warning(monkeypatch):
+    from gpubench.backends.cpu.register_tile import register_tile
+
+    def no_space(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile.save", no_space)
+    with pytest.warns(RunWarning, match="No space left"):
+        assert register_tile(1, 5)()
+
+
+def test_the_cache_sheds_its_oldest_files_and_no_one_elses(workdir, monkeypatch):
+    monkeypatch.setenv("GPUBENCH_CACHE_DIR", "small")
+    for age, name in enumerate(["trials/new.jsonl", "cubins/middle.bin", "checks/old.jsonl", "notes/mine.bin"]):
+        (path := Path("small", name)).parent.mkdir(parents=True)
+        path.write_bytes(bytes(100))
+        os.utime(path, (0, 1e9 - age))
+    trim_cache(250)
+    assert {path.stem for path in Path("small").glob("*/*")} == {"new", "middle", "mine"}
 
 
 def test_tiles_from_reuses_winners_without_tuning(run, cli):

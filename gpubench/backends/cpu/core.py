@@ -19,7 +19,6 @@ from gpubench.backends.cpu.packing import (
     inside,
     is_contiguous,
     locate,
-    pack,
 )
 from gpubench.backends.cpu.simd import LANES, advanced, floats, integers, load, splat, store
 from gpubench.backends.cpu.tasks import call, jit, record_type, task
@@ -30,8 +29,8 @@ SCRATCH = record_type(
     "right_strips left_strips direct"
 )
 SETTINGS = record_type(
-    "register_tile width height block_columns block_rows block_depth right_pitch left_pitch column_blocks row_parts "
-    "part_rows splits split_depth depth_blocks phased bias sums packed_left scratch scratch_bytes",
+    "register_tile pack width height block_columns block_rows block_depth right_pitch left_pitch column_blocks "
+    "row_parts part_rows splits split_depth depth_blocks phased bias sums packed_left scratch scratch_bytes",
     "floor",
     problems=AXIS,
     rows=AXIS,
@@ -74,7 +73,8 @@ def _packed_left(s: Any, number: int, start: int, row: int) -> Any:
 def _pack_left(s: Any, scratch: int, problem: Any, row: int, count: int, depth: Any, panel: Any) -> None:
     places = integers(scratch + s.at.row_places)
     locate(s.left.grid, problem, s.rows, s.left.grid.index, row, count, places)
-    pack(s.left, places, count, s.height, depth, panel, s.left_pitch, integers(scratch + s.at.left_strips))
+    strips = integers(scratch + s.at.left_strips)
+    call(s.pack, (s.left, places, count, s.height, *depth, panel, s.left_pitch, strips))
 
 
 @jit
@@ -196,7 +196,7 @@ def multiply(s: Any, number: int, thread: int) -> None:
         steps = min(s.block_depth, end - start)
         depth, last = (wide, s.depth.inner, start, steps), start + steps >= end
         places, strips = integers(scratch + s.at.column_places), integers(scratch + s.at.right_strips)
-        pack(s.right, places, count, s.width, depth, right, s.right_pitch, strips)
+        call(s.pack, (s.right, places, count, s.width, *depth, right, s.right_pitch, strips))
         if s.sums and part == 0:
             sums = advanced(floats(s.sums), (split * s.problems.inner + group) * _size(s.columns) + column)
             _add_column_sums(s, right, count, steps, sums, start == begin, floats(scratch + s.at.edge))

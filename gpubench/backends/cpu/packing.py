@@ -7,8 +7,11 @@ Stores are whole vectors and may spill past a step of depth, so each strip is fi
 from typing import Any
 
 import numpy as np
+from numba import from_dtype, types
 
 from gpubench.backends.cpu.simd import (
+    FLOATS,
+    INTEGERS,
     LANES,
     advanced,
     floats,
@@ -19,7 +22,7 @@ from gpubench.backends.cpu.simd import (
     store,
     where_greater,
 )
-from gpubench.backends.cpu.tasks import jit, record_type
+from gpubench.backends.cpu.tasks import c_function, jit, record_type
 
 AXIS = record_type("high wide inner")
 _STEP = record_type("h w inner")
@@ -157,14 +160,25 @@ def _copy(operand: Any, strips: Any, total: int, width: int, length: int, panel:
                     store(panel, target + lane, zero)
 
 
-@jit
-def pack(operand: Any, places: Any, count: int, width: int, depth: Any, panel: Any, pitch: int, strips: Any) -> None:
+@c_function(from_dtype(OPERAND), INTEGERS, *[types.int64] * 6, FLOATS, types.int64, INTEGERS)
+def pack(
+    operand: Any,
+    places: Any,
+    count: int,
+    width: int,
+    wide: int,
+    inner: int,
+    start: int,
+    steps: int,
+    panel: Any,
+    pitch: int,
+    strips: Any,
+) -> None:
     """Packs `count` tabulated indices over a range of depth, and notes each strip's range that is not all padding.
 
-    `depth` is the depth axis's wide and inner extents, then the range's start and length. `strips` has LANES
-    integers to spare at its end.
+    `wide` and `inner` are the depth axis's extents. `strips` has LANES integers to spare at its end. The core calls
+    this by its address, so that it compiles once, and beside the core rather than within it.
     """
-    wide, inner, start, steps = depth
     view, total = operand.grid, (count + width - 1) // width
     for number in range(total):
         strip = advanced(strips, STRIP * number)

@@ -23,7 +23,7 @@ from gpubench.backends.cpu.simd import (
     where_equal,
     where_greater,
 )
-from gpubench.backends.cpu.tasks import CpuKernel, Task, jit, launcher, record, record_type, task
+from gpubench.backends.cpu.tasks import CFunction, CpuKernel, jit, launcher, record, record_type, task
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.ops import Pool
 
@@ -190,14 +190,14 @@ class PoolKernel(CpuKernel):
     def default_tile(self, given: Tile) -> Tile:
         return {"z": 16} | given
 
-    def tasks(self) -> list[Task]:
+    def functions(self) -> list[CFunction]:
         return [_forward if self.case.pass_ == "forward" else _gradient]
 
     def workspace_bytes(self, tile: Tile) -> int:
         return self.threads * self._scratch_bytes
 
     def bind(self, tile: Tile, buffers: Buffers) -> Launch:
-        (code,), (source, target) = self.tasks(), ("x", "y") if self.case.pass_ == "forward" else ("dy", "dx")
+        (code,), (source, target) = self.functions(), ("x", "y") if self.case.pass_ == "forward" else ("dy", "dx")
         down, across = ((s.size, s.outputs, s.kernel, s.stride, s.before) for s in self.op.slides)
         argmax = buffers.get("argmax")
         settings = record(

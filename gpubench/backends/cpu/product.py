@@ -6,10 +6,10 @@ import numpy as np
 
 from gpubench.backends import Buffers, Launch, Tile
 from gpubench.backends.cpu import core
-from gpubench.backends.cpu.packing import PLACE, SLACK, STRIP
+from gpubench.backends.cpu.packing import PLACE, SLACK, STRIP, pack
 from gpubench.backends.cpu.register_tile import register_tile, register_tile_builds
 from gpubench.backends.cpu.simd import LANES, REGISTERS
-from gpubench.backends.cpu.tasks import CpuKernel, Stage, Task, areas, launcher, record
+from gpubench.backends.cpu.tasks import CFunction, CpuKernel, Stage, areas, launcher, record
 from gpubench.backends.kernel import Build
 from gpubench.backends.lowering import lower
 from gpubench.backends.product import Operand, ceil_div, round_up
@@ -88,8 +88,8 @@ class ProductKernel(CpuKernel):
         unusual = sum(np.abs(np.log2(tile[name] / usual[name])) for name in ("z", "rows", "depth", "tasks"))
         return padded * step**3 * np.where(wasteful, 4, 1) * (1 + _UNUSUAL_BLOCK * unusual)
 
-    def tasks(self) -> list[Task]:
-        return [core.multiply, core.pack_left, core.sum_splits]
+    def functions(self) -> list[CFunction]:
+        return [pack, core.multiply, core.pack_left, core.sum_splits]
 
     def builds(self, tile: Tile) -> list[Build]:
         return [*super().builds(tile), *register_tile_builds(tile["x"], tile["y"])]
@@ -180,6 +180,7 @@ class ProductKernel(CpuKernel):
             core.SETTINGS,
             **plan.settings,
             register_tile=register_tile(tile["x"], tile["y"])(),
+            pack=pack(),
             phased=product.phased,
             bias=buffers.get(product.bias or ""),
             sums=spaces.get("sum_parts", sums),

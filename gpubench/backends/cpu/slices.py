@@ -10,8 +10,8 @@ from dataclasses import replace
 from gpubench.ops import Case, Conv, Dense, Lrn, Pool
 
 # A slice does about this much work: some tens of milliseconds on two cores, long enough to time in one launch.
-_FLOPS = 2.5e9
-_BYTES = 100e6
+_FLOPS = 2e9
+_BYTES = 50e6
 _LEAST_ROWS = 2  # of an image, so that not every window overlaps the padding
 _UNITS_A_STEP = 256
 

@@ -62,17 +62,21 @@ def record(kind: np.dtype, /, **values: Any) -> np.ndarray:
     return np.array([tuple(plain(values[name]) for name in kind.names or ())], kind)
 
 
-class Task(Compiled):
-    """A function f(settings, task, thread) at a module's top level. Calling it gives its compiled code's address."""
+class CFunction(Compiled):
+    """A function at a module's top level that returns nothing. Calling it gives its compiled code's address."""
 
-    def __init__(self, settings: np.dtype, function: Callable[[Any, int, int], None]) -> None:
-        signature = types.void(numba.from_dtype(settings), types.int64, types.int64)
-        super().__init__(function, partial(numba.cfunc, signature, **_OPTIONS))
+    def __init__(self, arguments: tuple[Any, ...], function: Callable[..., None]) -> None:
+        super().__init__(function, partial(numba.cfunc, types.void(*arguments), **_OPTIONS))
         self.place = function.__module__, function.__name__
 
 
-def task(settings: np.dtype) -> Callable[[Callable[[Any, int, int], None]], Task]:
-    return partial(Task, settings)
+def c_function(*arguments: Any) -> Callable[[Callable[..., None]], CFunction]:
+    return partial(CFunction, arguments)
+
+
+def task(settings: np.dtype) -> Callable[[Callable[[Any, int, int], None]], CFunction]:
+    """Decorates f(settings, task, thread)."""
+    return c_function(numba.from_dtype(settings), types.int64, types.int64)
 
 
 def _compile(module: str, name: str) -> object:
@@ -122,12 +126,12 @@ _run = Compiled(_share_out, partial(numba.njit, types.void(*[types.int64] * 5), 
 class CpuKernel(Kernel):
     batch_last = True
 
-    def tasks(self) -> list[Task]:
+    def functions(self) -> list[CFunction]:
         """Those that are worth compiling ahead, slowest first. Any other is compiled when it is bound."""
         return []
 
     def builds(self, tile: Tile) -> list[Build]:
-        own = [build for one in self.tasks() for build in one.builds(_compile, *one.place)]
+        own = [build for one in self.functions() for build in one.builds(_compile, *one.place)]
         return [*own, *_run.builds(_compile, __name__, "_run")]
 
     def trial_case(self) -> Case:

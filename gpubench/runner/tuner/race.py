@@ -16,9 +16,11 @@ def finalists(tuning: Tuning, profile: Profile) -> list[Tile]:
 
 
 def _entrants(tuning: Tuning, profile: Profile) -> list[Tile]:
-    """No one, where there is nothing to decide: on a slice, a baseline that led the screening keeps its place."""
-    best = finalists(tuning, profile)
-    return [] if len(best) < 2 or (tuning.screened != tuning.job and best[0] == tuning.baseline) else best
+    """Where launches are dear enough to need a slice, only tiles that were screened ahead of the baseline race it."""
+    best, baseline = finalists(tuning, profile), tuning.baseline
+    if tuning.screened != tuning.job and baseline in best:
+        best = best[: best.index(baseline) + 1]
+    return best if len(best) > 1 else []
 
 
 def race_s(tuning: Tuning, lab: Lab) -> float:
