@@ -15,12 +15,13 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, cast
 
 from benchmarks.virtual import VirtualClock, VirtualCompilers
 from gpubench.backends import Kernel, kernel_for
+from gpubench.backends.cuda.program import compile_unspilled
 from gpubench.devices import Device, DeviceInfo
 from gpubench.measure.data import data_for, real_inputs
 from gpubench.ops import Case
@@ -111,7 +112,10 @@ def sampled_compile_s(builds: list[PackedBuild], samples: int) -> dict[tuple[str
         kinds[kind_of(build)].append(pickle.loads(build.pickled))
     means = {}
     for kind, of_kind in sorted(kinds.items()):
-        times = [cpu_seconds(build.run) for build in of_kind[: 1 + (samples if kind[1] == "simt" else 2)]]
+        times = [
+            cpu_seconds(partial(compile_unspilled, *build.arguments[:3]))
+            for build in of_kind[: 1 + (samples if kind[1] == "simt" else 2)]
+        ]
         means[kind] = statistics.mean(times[1:] or times)  # the first pays for imports, which START_S stands for
     return means
 

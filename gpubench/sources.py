@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from gpubench.files import PACKAGE, digest
+from gpubench.files import digest
 
 _ENDINGS = (".py", ".cu", ".cuh", ".h")
 
@@ -46,7 +46,7 @@ def _imported(file: Path) -> list[Path]:
             folders = list(file.parents[node.level - 1 : node.level]) if node.level else _user_folders()
             names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
             modules += [path for name in names for path in _files_of(name, folders)]
-    return [path for path in modules if not path.is_relative_to(PACKAGE)]
+    return modules
 
 
 def _user_folders() -> list[Path]:
@@ -56,8 +56,8 @@ def _user_folders() -> list[Path]:
 
 
 def _files_of(module: str, folders: list[Path]) -> Iterator[Path]:
-    """A dotted name's module, and the packages above it."""
-    for folder in folders:
+    """A dotted name's module, and the packages above it. gpubench's own are no part of a user's kernel."""
+    for folder in folders if module.partition(".")[0] != "gpubench" else ():
         for part in module.split("."):
             folder = folder / part
             yield from filter(Path.is_file, [folder.with_name(f"{part}.py"), folder / "__init__.py"])

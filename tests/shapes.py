@@ -140,8 +140,9 @@ def random_tile(kernel, seed):
 
 
 def assert_right(device, kernel, tile):
+    from gpubench.measure.audit import verify
     from gpubench.measure.bench import Bench, Reference
 
-    checked = Bench(device, kernel, Reference(kernel.case)).verify(tile)
+    checked = verify(Bench(device, kernel, Reference(kernel.case, kernel.recomputes_forward)), tile)
     assert checked.verdict.failure is None, f"{kernel.case} with {tile}: {checked.verdict.failure}"
     return checked

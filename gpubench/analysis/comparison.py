@@ -33,7 +33,7 @@ def compare_sides(sides: Sequence[Side], best: bool, threshold: float) -> Compar
     if len(sides) < 2:
         raise InputError("compare needs two or more results, or a folder with results from two or more devices")
     readings = [side.readings() for side in sides]
-    kernels = [{(reading.case.backend, reading.case.kernel) for reading in side} for side in readings]
+    kernels = [{(reading.case.backend, reading.case.kernel_key) for reading in side} for side in readings]
     # A CPU and a GPU have no backend in common, apart from the vendor's.
     best = best or not set.intersection(*kernels) or len({side.latest.device.kind for side in sides}) > 1
     tables = [_by_identity(side, best) for side in readings]
@@ -69,7 +69,7 @@ def compare_sides(sides: Sequence[Side], best: bool, threshold: float) -> Compar
 
 def _identity(reading: Reading, best: bool) -> tuple[str, ...]:
     case = reading.case
-    return (case.work,) if best else (case.work, case.backend, case.kernel)
+    return (case.work,) if best else (case.work, case.backend, case.kernel_key)
 
 
 def _rank(reading: Reading) -> tuple[bool, bool, float]:

@@ -49,6 +49,10 @@ class Build:
         self.function(*self.arguments)
 
 
+class Declined(Exception):
+    """Raised by `bind` when it finds only then that the kernel cannot run its case, which is skipped."""
+
+
 class Kernel(ABC):
     """An implementation of one case on one device."""
 
@@ -61,6 +65,14 @@ class Kernel(ABC):
     follows_suite: ClassVar[bool] = False
     # A vendor's library: it is given its best settings even under --no-tune, and may pick an inexact algorithm.
     is_vendor: ClassVar[bool] = False
+    # It calls a library, which in 16 bits rounds its intermediate results too.
+    is_library: ClassVar[bool] = False
+    # Its algorithm rounds more by design, as Winograd's does. It gets wider bounds, and the result says so.
+    inexact: ClassVar[bool] = False
+    # Inputs that it may prepare once, in `bind`, as weights are packed for inference. They are part of its key.
+    constant: ClassVar[tuple[str, ...]] = ()
+    # A backward pass that reads the forward pass's inputs, and works out the rest again, as autograd does.
+    recomputes_forward: ClassVar[bool] = False
     # A backend whose kernel has the same tiles and compiles faster. This kernel tries the tiles that won there.
     follows: ClassVar[str | None] = None
 
@@ -123,6 +135,10 @@ class Kernel(ABC):
     def trial_case(self) -> Case:
         """The slice of the case on which tiles may be screened."""
         return self.case if self.trial_batch() == self.case.op.batch else self.case.with_batch(self.trial_batch())
+
+    def miniature(self) -> "Kernel | None":
+        """This kernel on a small case of the same kind, if its own launches are too dear to check on hard data."""
+        return None
 
     def workspace_bytes(self, tile: Tile) -> int:
         return 0

@@ -1,8 +1,13 @@
-"""Which backends exist, where they run and what they need installed."""
+"""Finds the backends and their kernels, and holds those that plugins add."""
 
+import pkgutil
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
+from pathlib import Path
+from typing import Any
 
+from gpubench.backends.backend import Backend
 from gpubench.backends.kernel import Kernel
 from gpubench.devices import DeviceInfo
 from gpubench.devices.driver import query_driver
@@ -11,30 +16,60 @@ from gpubench.ops import Case
 
 KernelMaker = Callable[[Case, DeviceInfo], Kernel]
 
-# The kinds of device that each backend runs on.
-BACKENDS = {"cupy": ("cuda",), "numba": ("cuda",), "cpu": ("cpu",), "torch": ("cuda", "cpu")}
 # By backend, op and pass, and then by name.
 PLUGIN_KERNELS: dict[tuple[str, str, str], dict[str, KernelMaker]] = {}
 
 
+@cache
+def backends() -> dict[str, Backend]:
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg]
+    packages = {name: vars(import_module(f"gpubench.backends.{name}")) for name in names}
+    return {name: package["BACKEND"] for name, package in packages.items() if "BACKEND" in package}
+
+
 def default_backends(kind: str) -> list[str]:
-    return [name for name, kinds in BACKENDS.items() if kinds == (kind,)]
+    return [name for name, backend in backends().items() if backend.is_default and kind in backend.devices]
 
 
+def baseline_backend() -> str:
+    return next(name for name, backend in backends().items() if backend.is_baseline)
+
+
+def ceilings_package(kind: str) -> str:
+    name = next(name for name, backend in backends().items() if backend.has_ceilings and kind in backend.devices)
+    return f"gpubench.backends.{name}"
+
+
+def kernels_in(package: str) -> dict[str, Any]:
+    """The KERNELS of all of a package's modules together."""
+    modules = (import_module(f"{package}.{one.name}") for one in pkgutil.iter_modules(import_module(package).__path__))
+    return {op: maker for module in modules for op, maker in vars(module).get("KERNELS", {}).items()}
+
+
+@cache
 def load_backend(name: str) -> Mapping[str, KernelMaker]:
     try:
-        kernels: Mapping[str, KernelMaker] = import_module(f"gpubench.backends.{name}").KERNELS
+        return kernels_in(f"gpubench.backends.{name}")
     except ImportError as error:
-        extra = "torch" if name == "torch" else query_driver().extra
+        extra = backends()[name].extra or query_driver().extra
         raise MachineError(f"the {name} backend does not load ({error}): {install_hint(extra)}") from None
-    return kernels
+
+
+def kernels_on_demand(package: str) -> Callable[[str], Any]:
+    """A backend's module `__getattr__`, which gives its KERNELS without loading them on import."""
+
+    def attribute(name: str) -> Any:
+        if name == "KERNELS":
+            return load_backend(package.rpartition(".")[2])
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return attribute
 
 
 def kernel_names(backend: str, op: str, pass_: str) -> list[str]:
-    return [*(["builtin"] if op in load_backend(backend) else []), *PLUGIN_KERNELS.get((backend, op, pass_), {})]
+    return ["builtin"] * (op in load_backend(backend)) + list(PLUGIN_KERNELS.get((backend, op, pass_), {}))
 
 
 def kernel_for(backend: str, case: Case, device: DeviceInfo, name: str = "builtin") -> Kernel:
-    if name == "builtin":
-        return load_backend(backend)[case.op.name](case, device)
-    return PLUGIN_KERNELS[backend, case.op.name, case.pass_][name](case, device)
+    added = PLUGIN_KERNELS.get((backend, case.op.name, case.pass_), {})
+    return (added[name] if name in added else load_backend(backend)[case.op.name])(case, device)

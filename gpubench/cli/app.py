@@ -23,7 +23,7 @@ from gpubench.cli import (
     suites,
     verify,
 )
-from gpubench.errors import GpubenchError
+from gpubench.errors import GpubenchError, InputError
 from gpubench.version import __version__
 
 app = typer.Typer(
@@ -88,3 +88,10 @@ def main() -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        from gpubench.plugin.loading import explained, place_in_plugin
+
+        if not place_in_plugin(error):
+            raise
+        print(f"error: --plugin: {explained(error)}", file=sys.stderr)
+        sys.exit(InputError.exit_code)

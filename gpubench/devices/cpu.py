@@ -127,6 +127,9 @@ class CpuDevice:
     def download(self, source: np.ndarray) -> np.ndarray:
         return source
 
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        target[...] = source
+
     def fill(self, target: np.ndarray, byte: int) -> None:
         thread_map(lambda span: target[span].fill(byte), spans(target.size, _PART_BYTES))
 

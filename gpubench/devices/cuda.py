@@ -139,6 +139,9 @@ class CudaDevice:
     def download(self, source: Any) -> np.ndarray:
         return np.asarray(source.get(self.stream, blocking=True))
 
+    def copy(self, target: Any, source: Any) -> None:
+        target.data.copy_from_device_async(source.data, source.nbytes, self.stream)
+
     def fill(self, target: Any, byte: int) -> None:
         target.data.memset_async(byte, target.nbytes, self.stream)
 

@@ -70,6 +70,8 @@ class Device(Protocol):
     def download(self, source: Any) -> np.ndarray:
         """The contents of a device array, valid until the device next writes to it."""
 
+    def copy(self, target: Any, source: Any) -> None: ...
+
     def fill(self, target: Any, byte: int) -> None: ...
 
     def synchronize(self) -> None:

@@ -35,8 +35,8 @@ def run_locally(source: Suite | Place, *, watcher: Watcher | None = None, **opti
         try:
             with tempfile.TemporaryDirectory() as folder:
                 if start.tiles:
-                    own["tiles_from"] = Path(folder, "tiles.json")
-                    write_run(start.tiles, own["tiles_from"])
+                    own["tiles_from"] = tiles = Path(folder, "tiles.json")
+                    write_run(start.tiles, tiles)
                 member.run, member.error = run_one(suite, member.device, own, Relay(send))
         except OSError as error:
             member.error = f"its tiles could not be written to the temporary folder: {error.strerror}"

@@ -54,17 +54,33 @@ class Buffer:
 class TensorBuffer(Buffer):
     """Holds a tensor in a kernel's layout, and gives and takes it in PyTorch's."""
 
-    def __init__(self, device: Device, case: Case, tensor: Tensor, batch_last: bool, is_input: bool = False) -> None:
-        super().__init__(
-            device, batch_last_shape(tensor) if batch_last else tensor.shape, case.storage(tensor), is_input
-        )
+    def __init__(
+        self, device: Device, case: Case, tensor: Tensor, batch_last: bool, is_read: bool, is_written: bool
+    ) -> None:
+        shape = batch_last_shape(tensor) if batch_last else tensor.shape
+        super().__init__(device, shape, case.storage(tensor, is_written), is_input=not is_written)
         self.tensor, self.batch_last = tensor, batch_last
+        # What a tensor that is updated in place held at first.
+        self._original = device.allocate(self._bytes.size) if is_read and is_written else None
 
-    def set(self, values: np.ndarray) -> None:
-        with self._device.filling(self._bytes) as raw:
-            self._lay_out(values, raw.view(self._dtype).reshape(self._shape))
-        self.loaded_digest = self.digest()
+    def set(self, values: np.ndarray | None) -> None:
+        """None stands for zeros."""
+        if values is None:
+            self._device.fill(self._bytes, 0)
+        else:
+            with self._device.filling(self._bytes) as raw:
+                self._lay_out(values, raw.view(self._dtype).reshape(self._shape))
+            self.loaded_digest = self.digest()
+        if self._original is not None:
+            self._device.copy(self._original, self._bytes)
         self._raise_guards()
+
+    def poison(self) -> None:
+        """A tensor that is updated in place is put back as it was instead."""
+        if self._original is None:
+            super().poison()
+        else:
+            self._device.copy(self._bytes, self._original)
 
     def laid_out(self, values: np.ndarray, dtype: type) -> np.ndarray:
         """A copy on the host in this buffer's layout."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from importlib import import_module
 
 from gpubench.backends import Launch
+from gpubench.backends.registry import ceilings_package
 from gpubench.devices import Device
 from gpubench.measure.stopping import Stopping
 from gpubench.measure.timing import Timer, measure
@@ -22,7 +23,7 @@ def _best_ms(device: Device, launch: Launch, stopping: Stopping) -> float:
 
 def measure_ceilings(device: Device, names: Iterable[str]) -> dict[str, float]:
     """GB/s for "copy", and GFLOP/s for a dtype. One that cannot be measured on this device is left out."""
-    probes = import_module(f"gpubench.backends.{'cpu' if device.info.kind == 'cpu' else 'cupy'}.ceilings")
+    probes = import_module(f"{ceilings_package(device.info.kind)}.ceilings")
     found = {}
     for name in names:
         turns = 16

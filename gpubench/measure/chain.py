@@ -5,22 +5,23 @@ from collections import defaultdict
 import numpy as np
 
 from gpubench.measure.data import seeded
-from gpubench.ops import DTYPES, Arrays, Case
+from gpubench.ops import Arrays, Case
 
 
 class Chain:
     def __init__(self, images: np.ndarray | None) -> None:
         self._layers: dict[int, Arrays] = defaultdict(dict)
-        if images is not None:
-            self._layers[0]["x"] = images
+        # By a layer's place: what the layer before gave it, and what the layer after gave back.
+        self._inputs: dict[int, np.ndarray] = {} if images is None else {0: images}
+        self._gradients: dict[int, np.ndarray] = {}
 
     def inputs(self, place: int, case: Case) -> Arrays:
         """All that is known of the layer. What no neighbour gives is seeded."""
-        known, tensors = self._layers[place], case.op.tensors()
-        # The later layers are done with.
-        self._layers.pop(place + 1, None)
-        for name in known.keys() & {"x", "dy"}:
-            known[name] = known[name].reshape(tensors[name].shape)
+        known, tensors, ports = self._layers[place], case.op.tensors(), case.op.ports
+        self._layers.pop(place + 1, None)  # the later layers are done with
+        for name, arrived in ((ports.input, self._inputs), (ports.output_gradient, self._gradients)):
+            if place in arrived and name in tensors:
+                known[name] = arrived.pop(place).reshape(tensors[name].shape)
         known |= seeded(case, [name for name in case.inputs if name not in known])
         return dict(known)
 
@@ -31,6 +32,8 @@ class Chain:
             for name, array in outputs.items()
         }
         self._layers[place] |= kept
-        for name, neighbour, role in (("y", place + 1, "x"), ("dx", place - 1, "dy")):
-            if name in kept:
-                self._layers[neighbour][role] = DTYPES[case.dtype].round(kept[name])
+        ports, as_operand = case.op.ports, case.precision.operands.round
+        if ports.output in kept:
+            self._inputs[place + 1] = as_operand(kept[ports.output])
+        if ports.input_gradient in kept:
+            self._gradients[place - 1] = as_operand(kept[ports.input_gradient])

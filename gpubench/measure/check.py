@@ -7,18 +7,10 @@ import numpy as np
 
 from gpubench.measure.data import Data
 from gpubench.ops import Arrays, Case, DType
+from gpubench.ops.bounds import Bounds
 from gpubench.threads import spans, thread_map
 
-ROUNDOFF = 2.0**-24
 _CHUNK = 1 << 16
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """Limits on error over magnitude: for any one element, and for the root mean square of an output."""
-
-    worst: float
-    rms: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -30,22 +22,7 @@ class Verdict:
 
 
 def bounds_for(case: Case, inexact: bool = False, roundings: float = 0.0) -> Bounds:
-    """docs/method.md derives these. `inexact` and `roundings` are for an algorithm that rounds more by design."""
-    terms = case.op.terms(case.pass_)
-    # Signs are random, so a float32 sum's error stays a few roundoffs of its magnitude however long it is.
-    worst = ROUNDOFF * (min(terms + 2, 16) + case.op.extra_roundings() + roundings)
-    if inexact and not roundings:
-        intermediate = {"float32": 0.0, "bfloat16": 2.0**-8}.get(case.dtype, 2.0**-11)
-        # Capped well under what all zeros would score, which is about 1 / sqrt(terms).
-        widened = min(64 * worst + 12 * intermediate / math.sqrt(terms), 0.25 / math.sqrt(terms))
-        return Bounds(widened, 40 * ROUNDOFF if case.dtype == "float32" else math.inf)
-    if not case.op.is_exact:
-        return Bounds(worst)
-    if case.dtype != "float32":
-        # Tensor cores truncate as they accumulate, and that bias grows with the sum.
-        return Bounds(2 * worst + ROUNDOFF * math.sqrt(terms) / 2)
-    # In a very long sum tf32's worst element is no worse than float32's may be; only its typical element is.
-    return Bounds(worst, 1.5 * ROUNDOFF)
+    return case.op.error_bounds(case.pass_, case.precision, inexact, roundings)
 
 
 def is_within(error: float, rms_error: float, elements: int, bounds: Bounds) -> bool:
@@ -55,11 +32,20 @@ def is_within(error: float, rms_error: float, elements: int, bounds: Bounds) -> 
 
 def check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
     """Real-valued data is held to the bounds, and integer data to equality."""
+    verdict = _check(case, outputs, data, bounds)
+    if verdict.failure and (instead := case.op.alternatives(case.pass_, data.inputs, outputs, data.expected)):
+        return _check(case, outputs, data._replace(expected=data.expected | instead), bounds)
+    return verdict
+
+
+def _check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
     if data.magnitudes is None:
         failures = (_unequal(name, outputs[name], data.expected[name]) for name in outputs)
         return Verdict(0.0, 0.0, Bounds(0.0), next(filter(None, failures), None))
     verdicts = [
-        _within(name, outputs[name], data.expected[name], data.magnitudes[name], case.dtype_of(tensor), bounds)
+        _within(
+            name, outputs[name], data.expected[name], data.magnitudes[name], case.dtype_of(tensor, written=True), bounds
+        )
         if not tensor.is_integer
         else Verdict(0.0, 0.0, bounds, _unequal(name, outputs[name], data.expected[name]))
         for name, tensor in case.outputs.items()
@@ -89,6 +75,8 @@ def _within(
     name: str, got: np.ndarray, expected: np.ndarray, magnitude: np.ndarray, dtype: DType, bounds: Bounds
 ) -> Verdict:
     flat, wanted, scale = got.reshape(-1), expected.reshape(-1), magnitude.reshape(-1)
+    if bounds.is_normwise:
+        scale = np.maximum(scale, scale.mean(dtype=np.float64), dtype=np.float32)
 
     def measure(block: slice) -> list[tuple[float, int, int, float]]:
         found = []

@@ -13,9 +13,10 @@ import numpy as np
 from gpubench.devices import Device
 from gpubench.files import digest
 from gpubench.measure.buffers import TensorBuffer
-from gpubench.measure.check import Bounds, Verdict, check, is_within
+from gpubench.measure.check import Verdict, check, is_within
 from gpubench.measure.ledger import Pass
-from gpubench.measure.reference import INTEGER, Reference
+from gpubench.measure.reference import SEEDED, Dataset, Reference
+from gpubench.ops.bounds import Bounds
 
 _BYTES_TO_SCORE = 12  # an element: its float64 value and its float32 magnitude
 
@@ -35,11 +36,11 @@ class Examiner:
         """The inputs are about to change."""
         self._expected = {}
 
-    def examine(self, dataset: str, bounds: Bounds, for_later_runs: bool) -> Verdict:
+    def examine(self, dataset: Dataset, bounds: Bounds, for_later_runs: bool) -> Verdict:
         reference, ledger = self._reference, self._reference.ledger
         key = digest(
             repr(reference.case),
-            dataset,
+            (dataset.name, dataset.is_exact, reference.whole_layer),
             bounds,
             {name: (buffer.loaded_digest, buffer.batch_last) for name, buffer in self._inputs.items()},
             {name: buffer.digest() for name, buffer in self._outputs.items()},
@@ -56,10 +57,15 @@ class Examiner:
             ledger.store(reference.page, key, found)
         return Verdict(*found, bounds)
 
-    def _scored_on_device(self, dataset: str, bounds: Bounds) -> Pass | None:
+    def _scored_on_device(self, dataset: Dataset, bounds: Bounds) -> Pass | None:
         """None unless every output was scored there and is within the bounds."""
         scorer, tensors = self._device.scorer, [buffer.tensor for buffer in self._outputs.values()]
-        if not scorer or dataset == INTEGER or any(tensor.is_integer or tensor.touched for tensor in tensors):
+        if (
+            not scorer
+            or dataset.is_exact
+            or bounds.is_normwise
+            or any(tensor.is_integer or tensor.touched for tensor in tensors)
+        ):
             return None
         if not self._expected:
             # Half is left for the workspaces of the tiles to come.
@@ -68,7 +74,7 @@ class Examiner:
             self._expected = {name: self._uploaded(dataset, name) for name in self._outputs}
         errors, rms_errors = [], []
         for name, buffer in self._outputs.items():
-            dtype = self._reference.case.dtype_of(buffer.tensor)
+            dtype = self._reference.case.dtype_of(buffer.tensor, written=True)
             error, squares = scorer(buffer.array, *self._expected[name], dtype.roundoff, dtype.underflow)
             errors.append(error)
             rms_errors.append(math.sqrt(squares / buffer.tensor.size))
@@ -76,7 +82,7 @@ class Examiner:
                 return None
         return Pass(max(errors), max(rms_errors))
 
-    def _uploaded(self, dataset: str, name: str) -> tuple[Any, Any]:
+    def _uploaded(self, dataset: Dataset, name: str) -> tuple[Any, Any]:
         buffer, device = self._outputs[name], self._device
 
         def laid_out() -> tuple[np.ndarray, np.ndarray]:
@@ -89,5 +95,7 @@ class Examiner:
             device.upload(target, values.reshape(-1).view(np.uint8))
             return target
 
-        expected, magnitudes = self._reference.kept((dataset, name, buffer.batch_last), laid_out)
+        expected, magnitudes = (
+            self._reference.kept((name, buffer.batch_last), laid_out) if dataset == SEEDED else laid_out()
+        )
         return uploaded(expected), uploaded(magnitudes)

@@ -9,7 +9,8 @@ from gpubench.backends import Kernel, Launch, Tile
 from gpubench.devices import Device
 from gpubench.measure.buffers import Buffer, TensorBuffer
 from gpubench.measure.check import bounds_for, check
-from gpubench.measure.data import chained_data, host_bytes, seeded
+from gpubench.measure.data import chained_data, seeded
+from gpubench.measure.evaluation import host_bytes
 from gpubench.measure.layout import batch_last_shape
 from gpubench.measure.timing import Timer
 
@@ -17,14 +18,21 @@ from gpubench.measure.timing import Timer
 Link = tuple[int, Kernel, Tile]
 
 
-def _slot(place: int, name: str) -> tuple[int, str]:
+def _slot(place: int, kernel: Kernel, name: str) -> tuple[int, str]:
     """A layer's output is the next one's input, and so is its gradient."""
-    return {"y": (place + 1, "x"), "dy": (place + 1, "dx")}.get(name, (place, name))
+    ports = kernel.case.op.ports
+    between_layers = {
+        ports.input: (place, "activation"),
+        ports.output: (place + 1, "activation"),
+        ports.input_gradient: (place, "gradient"),
+        ports.output_gradient: (place + 1, "gradient"),
+    }
+    return between_layers.get(name, (place, f"own {name}"))
 
 
 def network_bytes(links: Sequence[Link], device: Device) -> int:
     sizes = {
-        _slot(place, name): tensor.size * kernel.case.storage(tensor).itemsize
+        _slot(place, kernel, name): tensor.size * kernel.case.storage(tensor).itemsize
         for place, kernel, _ in links
         for name, tensor in kernel.case.tensors.items()
     }
@@ -54,15 +62,15 @@ class Network:
     def _arrays(self, place: int, kernel: Kernel) -> dict[str, Any]:
         case, arrays = kernel.case, {"workspace": self._workspace.array}
         for name, tensor in case.tensors.items():
-            if _slot(place, name) not in self._buffers:
-                buffer = self._buffers[_slot(place, name)] = TensorBuffer(
-                    self._device, case, tensor, True, name in case.inputs
+            if _slot(place, kernel, name) not in self._buffers:
+                buffer = self._buffers[_slot(place, kernel, name)] = TensorBuffer(
+                    self._device, case, tensor, True, name in case.inputs, name not in case.inputs
                 )
                 if name in case.inputs:
                     buffer.set(seeded(case, [name])[name])
                 else:
                     self._written.append(buffer)
-            arrays[name] = self._buffers[_slot(place, name)].array.reshape(batch_last_shape(tensor))
+            arrays[name] = self._buffers[_slot(place, kernel, name)].array.reshape(batch_last_shape(tensor))
         return arrays
 
     def failures(self) -> Iterator[str | None]:
@@ -78,13 +86,16 @@ class Network:
 
     def _failure(self, place: int, kernel: Kernel) -> str | None:
         case, tensors = kernel.case, kernel.case.op.tensors()
-        names = [*case.tensors, *(["dy", "lengths"] if any(t.internal for t in case.inputs.values()) else [])]
-        buffers = {name: self._buffers[_slot(place, name)] for name in names if _slot(place, name) in self._buffers}
+        names = [*case.tensors, *(case.op.reads("gradient") if any(t.internal for t in case.inputs.values()) else [])]
+        buffers = {
+            name: self._buffers[_slot(place, kernel, name)]
+            for name in names
+            if _slot(place, kernel, name) in self._buffers
+        }
         if breached := [name for name in case.outputs if buffers[name].breach()]:
             return f"the kernel wrote outside {breached[0]}"
         values = {name: buffer.values().reshape(tensors[name].shape) for name, buffer in buffers.items()}
         outputs = {name: values.pop(name) for name in case.outputs}
         # A tf32 kernel gets its neighbour's float32 output here, and rounds it as it multiplies.
-        return check(
-            case, outputs, chained_data(case, values), bounds_for(case, case.dtype == "tf32" and case.op.is_product)
-        ).failure
+        rounds_operands = case.op.is_product and case.precision.operand_roundoff > case.precision.output.roundoff
+        return check(case, outputs, chained_data(case, values), bounds_for(case, rounds_operands)).failure

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -11,9 +12,18 @@ from gpubench.measure.data import Data, chained_data, data_for, exact_inputs, ex
 from gpubench.measure.ledger import Ledger
 from gpubench.measure.shelf import Kept, Shelf
 from gpubench.ops import Arrays, Case
+from gpubench.ops.hard import HardData
 from gpubench.sources import source_digest
 
-SEEDED, INTEGER = "seeded", "integer"
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str  # completes "on ..." in a failure
+    is_exact: bool = False
+    hard: HardData | None = field(default=None, compare=False)
+
+
+SEEDED, INTEGER = Dataset("seeded data"), Dataset("integer data", is_exact=True)
 
 
 class Reference:
@@ -22,16 +32,19 @@ class Reference:
     def __init__(
         self,
         case: Case,
-        true_output: bool = False,
+        whole_layer: bool = False,
         given: Arrays | None = None,
         shelf: Shelf | None = None,
         ledger: Ledger | None = None,
         at_work: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         """`given` are inputs in place of the seeded ones. `at_work` surrounds whatever may take long."""
-        self.case, self.given, self.ledger = case, given, ledger or Ledger()
-        self._true_output, self._shelf, self._at_work = true_output, shelf or Shelf(), at_work
-        self._latest: tuple[str, Data] | None = None
+        self.case, self.whole_layer, self.given, self.ledger = case, whole_layer, given, ledger or Ledger()
+        self._shelf, self._at_work = shelf or Shelf(), at_work
+        self._latest: tuple[Dataset, Data] | None = None
+
+    def for_case(self, other: Case) -> "Reference":
+        return Reference(other, self.whole_layer, None, None, self.ledger, self._at_work)
 
     @cached_property
     def page(self) -> str | None:
@@ -41,20 +54,26 @@ class Reference:
         case, sources = self.case, source_digest(PACKAGE / "ops", PACKAGE / "measure", PACKAGE / "devices")
         return digest(case.op.name, case.shape, case.pass_, case.dtype, sources)
 
+    @cached_property
+    def hard_sets(self) -> list[Dataset]:
+        case = self.case
+        return [Dataset(hard.name, hard.is_exact, hard) for hard in case.op.hard_data(case.pass_, case.precision)]
+
     def kept(self, what: Hashable, make: Callable[[], Kept]) -> Kept:
         """From the shelf, if an earlier visit to the case left it there."""
-        return make() if self.given else self._shelf.get(self.case, what, make)
+        return make() if self.given else self._shelf.get(self.case, (what, self.whole_layer), make)
 
-    def inputs(self, dataset: str) -> Arrays:
+    def inputs(self, dataset: Dataset) -> Arrays:
         if self._latest and self._latest[0] == dataset:
             return self._latest[1].inputs
         self._latest = None
+        make = exact_inputs if dataset.is_exact else real_inputs
         with self._at_work():
-            if dataset == INTEGER:
-                return exact_inputs(self.case)
-            return self.given or self.kept("inputs", lambda: real_inputs(self.case, self._true_output))
+            if dataset != SEEDED:
+                return make(self.case, self.whole_layer, dataset.hard)
+            return self.given or self.kept("inputs", lambda: make(self.case, self.whole_layer))
 
-    def data(self, dataset: str) -> Data:
+    def data(self, dataset: Dataset) -> Data:
         """Only the latest stays in memory, unless the shelf has room."""
         if not self._latest or self._latest[0] != dataset:
             inputs = self.inputs(dataset)
@@ -66,9 +85,11 @@ class Reference:
     def real(self) -> Data:
         return self.data(SEEDED)
 
-    def _computed(self, dataset: str, inputs: Arrays) -> Data:
-        if dataset == INTEGER:
+    def _computed(self, dataset: Dataset, inputs: Arrays) -> Data:
+        if dataset.is_exact:
             return Data(inputs, exact_outputs(self.case, inputs), None)
+        if dataset != SEEDED:
+            return data_for(self.case, inputs)
         if self.given:
             return chained_data(self.case, inputs)
         return Data(inputs, *self.kept("outputs", lambda: data_for(self.case, inputs)[1:]))

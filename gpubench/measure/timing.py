@@ -30,9 +30,10 @@ class Series:
 class Timer:
     """Times a launch that has already run once, so that nothing compiles or loads behind the delay."""
 
-    def __init__(self, device: Device, launch: Launch, flush: bool) -> None:
+    def __init__(self, device: Device, launch: Launch, flush: bool, restore: Callable[[], None] = lambda: None) -> None:
+        """`restore` puts back what the launch updates in place, before each sample."""
         self.launch = launch
-        self._device, self._flush = device, flush
+        self._device, self._flush, self._restore = device, flush, restore
         graph = device.capture(launch) if launch.capturable else None
         self.replay: Replay = graph or (lambda: launch(device.stream))
         self.method = "clock" if device.info.kind == "cpu" else "graph" if graph else "launch"
@@ -41,6 +42,7 @@ class Timer:
     def sample(self, series: Series) -> None:
         device = self._device
         while True:
+            self._restore()
             if self._flush:
                 device.flush()
             device.delay(self._delay_ms)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpubench.ops.dtypes import DTYPES, DType
+from gpubench.ops.dtypes import DType
 from gpubench.ops.op import Op, Tensor
+from gpubench.ops.precision import PRECISIONS, Precision
 
 
 @lru_cache(maxsize=16)  # an op's passes follow each other
@@ -39,6 +40,15 @@ class Case:
         return {name: tensors[name] for name in (*self.op.reads(self.pass_), *self.op.writes(self.pass_))}
 
     @property
+    def updated(self) -> dict[str, Tensor]:
+        """Those that the pass both reads and writes."""
+        return {name: tensor for name, tensor in self.outputs.items() if name in self.op.reads(self.pass_)}
+
+    @property
+    def precision(self) -> Precision:
+        return PRECISIONS[self.dtype]
+
+    @property
     def shape(self) -> dict[str, Any]:
         return self.op.describe()
 
@@ -51,26 +61,27 @@ class Case:
         """The least traffic possible: each tensor read or written once."""
         return sum(
             round(tensor.size * (tensor.touched or self.op.read_share(self.pass_, name) or 1)) * self.itemsize(tensor)
-            for name, tensor in self.tensors.items()
+            for name, tensor in (*self.inputs.items(), *self.outputs.items())
         )
 
     @property
     def memory_bytes(self) -> int:
         return sum(tensor.size * self.itemsize(tensor) for tensor in self.tensors.values())
 
-    def dtype_of(self, tensor: Tensor) -> DType:
-        return DTYPES["float32" if tensor.always_float32 else self.dtype]
+    def dtype_of(self, tensor: Tensor, written: bool = False) -> DType:
+        precision = self.precision
+        return precision.accumulator if tensor.always_float32 else precision.output if written else precision.operands
 
     def itemsize(self, tensor: Tensor) -> int:
         return self.storage(tensor).itemsize if tensor.is_integer else self.dtype_of(tensor).itemsize
 
-    def storage(self, tensor: Tensor) -> np.dtype:
+    def storage(self, tensor: Tensor, written: bool = False) -> np.dtype:
         if tensor.role == "integers":
             return np.dtype(np.int32)
         if tensor.role == "index":
             # 255 stays free to mark an index that was never written.
             return np.dtype(np.uint8 if tensor.limit <= 255 else np.int32)
-        return self.dtype_of(tensor).storage
+        return self.dtype_of(tensor, written).storage
 
     def with_batch(self, batch: int) -> "Case":
         return replace(self, op=self.op.with_batch(batch))

@@ -10,10 +10,13 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import model_validator
 
+from gpubench.ops.bounds import Bounds
 from gpubench.ops.fields import CountOrZero
+from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Sequences, within_lengths
 from gpubench.ops.op import Arrays, Op, Tensor
-from gpubench.ops.softmax_loss import LOGIT_LIMIT, log_sum_exp, sensitivity
+from gpubench.ops.precision import Precision
+from gpubench.ops.softmax_loss import LOGIT_LIMIT, log_sum_exp, sensitivity, shifted_logits
 
 
 def _arrivals(emissions: np.ndarray, states: np.ndarray) -> np.ndarray:
@@ -108,6 +111,20 @@ class Ctc(Op):
     def extra_roundings(self) -> float:
         return 16 + math.sqrt(self.classes) / 16
 
+    def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
+        if inexact and not roundings and pass_ == "forward":
+            # The posteriors' magnitudes already grow with the square root of the frames.
+            roundings = 8 * self.typical_loss
+        return super().error_bounds(pass_, precision, inexact, roundings)
+
+    @property
+    def typical_loss(self) -> float:
+        """On seeded logits, at most. In plain log space every frame rounds a number of this size."""
+        return self.input.longest * (1 + math.log(self.classes))
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        return shifted_logits(1, 120, 200)
+
     def integers(self) -> Arrays:
         """Labels run from the longest to an empty one, and every fourth symbol repeats the one before."""
         labels = np.random.default_rng(3).integers(self.classes - 1, size=(self.batch, self.width), dtype=np.int32)
@@ -156,8 +173,11 @@ class Ctc(Op):
         live, loss = within_lengths(self.input.steps, lengths), np.nan_to_num(inputs["y"], posinf=0)
         # Every frame rounds a path's probability once more, so its error walks at random.
         drift = (occupancy.sum(-1) > 0.5) * (1 + np.sqrt(lengths) / 4)
+        # A frame's logits and normaliser are rounded at their own size before they are subtracted.
+        coarseness = np.maximum(np.abs(inputs["normaliser"]).max(0) / 32, 1)
+        drift *= coarseness
         return {
-            "y": loss + lengths,
+            "y": loss + lengths * coarseness,
             "normaliser": (1 + np.abs(inputs["normaliser"])) * live,
             "occupancy": np.broadcast_to(drift[..., None], occupancy.shape).astype(np.float32),
         }

@@ -8,8 +8,10 @@ import numpy as np
 from pydantic import model_validator
 
 from gpubench.ops.fields import Count
+from gpubench.ops.hard import HardData, for_products
 from gpubench.ops.inputs import Image, Sequences, Vector, within_lengths
-from gpubench.ops.op import Arrays, Tensor
+from gpubench.ops.op import Arrays, Split, Tensor
+from gpubench.ops.precision import Precision
 from gpubench.ops.sparse import Csr, share_hit
 from gpubench.ops.weighted import Weighted
 
@@ -58,7 +60,7 @@ class Dense(Weighted):
         tensors = super().tensors()
         if self.sequences:
             x, y = (Tensor((self.sequences.steps, self.batch, size), "sequence") for size in self.weight_shape[::-1])
-            return tensors | {"x": x, "dx": x, "y": y, "dy": y}
+            return tensors | {"x": x, "dx": x, "y": replace(y, source="rectified"), "dy": y}
         if x_rows := self.sparse():
             present = share_hit(x_rows.columns, x_rows.count)
             return tensors | x_rows.tensors() | {"dw": replace(tensors["dw"], touched=present)}
@@ -97,6 +99,19 @@ class Dense(Weighted):
         rows = {name: v.reshape(-1, v.shape[2]) if v.ndim == 3 else v for name, v in inputs.items()}
         tensors = self.tensors()
         return {name: v.reshape(tensors[name].shape) for name, v in super().reference(pass_, rows).items()}
+
+    @property
+    def magnitude_sees_the_layer(self) -> bool:
+        return False
+
+    def split(self) -> Split | None:
+        return None if self.density else self.split_by("batch", self.with_batch)
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        if x := self.sparse(pass_):
+            other, added = ("w", ["b"]) if pass_ == "forward" else ("dy", [])
+            return for_products(x.names[2], other, precision.reach, added)
+        return super().hard_data(pass_, precision)
 
     def dumped(self, arrays: Arrays) -> Arrays:
         x = self.sparse()

@@ -6,8 +6,10 @@ import numpy as np
 from pydantic import model_validator
 
 from gpubench.ops.fields import Count
+from gpubench.ops.hard import HardData, draws, scaled
 from gpubench.ops.inputs import Sequences, within_lengths
 from gpubench.ops.op import Arrays, Op, Tensor
+from gpubench.ops.precision import Precision
 from gpubench.ops.sparse import share_hit
 
 
@@ -66,6 +68,11 @@ class Embedding(Op):
     def integers(self) -> Arrays:
         tokens = np.random.default_rng(1).integers(self.vocabulary, size=(self.input.steps, self.batch), dtype=np.int32)
         return super().integers() | {"x": tokens}
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        few = np.array([0, self.vocabulary - 1, self.vocabulary // 2], np.int32)
+        repeated = HardData("repeated tokens", lambda inputs: {"x": few[draws(inputs["x"].shape, len(few))]})
+        return [repeated, scaled("large values", dict.fromkeys(("w", "dy"), precision.reach))]
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
         live = within_lengths(self.input.steps, inputs["lengths"])

@@ -7,8 +7,10 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from gpubench.ops.fields import Count, Real
+from gpubench.ops.hard import HardData, scaled, with_zeros
 from gpubench.ops.inputs import Image
 from gpubench.ops.op import Arrays, Op, Tensor
+from gpubench.ops.precision import Precision
 
 
 class Lrn(Op):
@@ -63,6 +65,9 @@ class Lrn(Op):
             return super().magnitude(pass_, inputs)
         direct, through_scale = self._gradient_parts(np.abs(inputs["x"]), np.abs(inputs["dy"]))
         return {"dx": direct + through_scale}
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        return [scaled("large values", {"x": 2}), scaled("tiny values", {"x": -precision.reach}), with_zeros(["x"])]
 
     def _scale(self, x: np.ndarray) -> np.ndarray:
         return self.k + self.alpha / self.size * self._window_sums(x * x, self.size // 2, (self.size - 1) // 2)

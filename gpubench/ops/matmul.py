@@ -9,7 +9,9 @@ import numpy as np
 from pydantic import AfterValidator, model_validator
 
 from gpubench.ops.fields import Count, Real, Switch
-from gpubench.ops.op import Arrays, Op, Tensor
+from gpubench.ops.hard import HardData, for_products
+from gpubench.ops.op import Arrays, Op, Split, Tensor
+from gpubench.ops.precision import Precision
 from gpubench.ops.sparse import Csr, share_hit
 
 
@@ -103,6 +105,17 @@ class Matmul(Op):
         left, right = (self.sparse[name].matrix(inputs) if name in self.sparse else inputs[name] for name in "xw")
         y: Any = (left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)
         return {"y": np.ascontiguousarray(y.toarray() if len(self.sparse) == 2 else y)}
+
+    @property
+    def magnitude_sees_the_layer(self) -> bool:
+        return False
+
+    def split(self) -> Split | None:
+        return None if self.sparse else self.split_by("m", lambda rows: self.model_copy(update={"m": rows}))
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        left, right = (self.sparse[name].names[2] if name in self.sparse else name for name in "xw")
+        return for_products(left, right, precision.reach)
 
     def dumped(self, arrays: Arrays) -> Arrays:
         return {name: operand.matrix(arrays).toarray() for name, operand in self.sparse.items()}

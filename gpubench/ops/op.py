@@ -2,18 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import model_validator
 
+from gpubench.ops import bounds
 from gpubench.ops.fields import Count, Fields
+from gpubench.ops.hard import Arrays, HardData
 from gpubench.ops.inputs import Input, Sequences
+from gpubench.ops.precision import Precision
+
+__all__ = ["PASSES", "Arrays", "Op", "Ports", "Split", "Tensor"]
 
 PASSES = ("forward", "coefficient", "gradient")
-
-Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Tensor:
 
     An activation or index has the batch first, and a sequence is [step, batch, feature]. A matrix and integers (int32)
     have one layout in every backend. An index holds integers below `limit`; test values of real tensors lie within
-    plus and minus `limit`.
+    plus and minus `limit`. A pass that both reads and writes a tensor updates it in place.
     """
 
     shape: tuple[int, ...]
@@ -33,6 +37,9 @@ class Tensor:
     internal: bool = False
     # A sparse gradient: only about this share of it is written, and the rest counts as zero.
     touched: float | None = None
+    # Where its test values come from: the pass that writes it, or noise if none does. A ReLU's output, of which only
+    # the sign is read, can be rectified noise instead, which saves a forward pass.
+    source: Literal["layer", "rectified"] = "layer"
 
     @property
     def size(self) -> int:
@@ -47,6 +54,25 @@ class Tensor:
         return self.role in ("index", "integers")
 
 
+class Ports(NamedTuple):
+    """The tensors by which a layer joins its neighbours."""
+
+    input: str = "x"
+    output: str = "y"
+    output_gradient: str = "dy"
+    input_gradient: str = "dx"
+
+
+@dataclass(frozen=True)
+class Split:
+    """An axis along which the reference's work is independent, so that it can be done a part at a time."""
+
+    length: int
+    # For each tensor that runs along it, which of its axes does. Other inputs are shared, and other outputs summed.
+    axes: dict[str, int]
+    part: Callable[[int], "Op"]  # the op whose reference takes so many of its rows
+
+
 class Op(Fields, ABC):
     """A layer with its input and batch: everything that fixes the work apart from the pass and dtype."""
 
@@ -56,6 +82,7 @@ class Op(Fields, ABC):
     is_product: ClassVar[bool] = False
     # Takes no input from the layer before and has no batch.
     stands_alone: ClassVar[bool] = False
+    ports: ClassVar[Ports] = Ports()
 
     batch: Count
 
@@ -102,7 +129,7 @@ class Op(Fields, ABC):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return self.output.shape if self.output else self.tensors()["y"].shape
+        return self.output.shape if self.output else self.tensors()[self.ports.output].shape
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
@@ -140,9 +167,55 @@ class Op(Fields, ABC):
     def magnitude(self, pass_: str, inputs: Arrays) -> Arrays:
         """For each output element, the sum of its terms' magnitudes: the scale of its rounding error.
 
-        An op with sequences or integers gets the whole batch at once, and finds the reference's outputs in `inputs`.
+        With `magnitude_sees_the_layer`, `inputs` has the reference's outputs too, and what the inputs came from.
         """
         return self.reference(pass_, {name: np.abs(values) for name, values in inputs.items()})
+
+    @property
+    def magnitude_sees_the_layer(self) -> bool:
+        return self._has_sequences_or_integers
+
+    @property
+    def _has_sequences_or_integers(self) -> bool:
+        return any(tensor.role in ("sequence", "integers") for tensor in self.tensors().values())
+
+    def split(self) -> Split | None:
+        """By default the batch, unless the op has sequences or integers, and so may count on having all of it."""
+        return None if self._has_sequences_or_integers else self.split_by("batch", self.with_batch)
+
+    def split_by(self, field: str, resized: Callable[[int], "Op"]) -> Split | None:
+        """Along a field: a tensor's axis is the one that grows with it. None if any grows in another way."""
+        length, axes = getattr(self, field), {}
+        larger = resized(length + 1).tensors()
+        for name, tensor in self.tensors().items():
+            if larger[name].shape != tensor.shape:
+                growth = [*(new - old for old, new in zip(tensor.shape, larger[name].shape, strict=False)), 1]
+                axes[name] = growth.index(1)
+                if sum(map(abs, growth)) != 2 or tensor.shape[axes[name] :][:1] != (length,):
+                    return None
+        return Split(length, axes, resized)
+
+    def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> bounds.Bounds:
+        """`inexact` and `roundings` are for an algorithm that rounds more by design."""
+        if inexact and not roundings:
+            return bounds.inexact_bounds(self.terms(pass_), self.extra_roundings(), precision)
+        return bounds.sum_bounds(self.terms(pass_), self.extra_roundings() + roundings, precision, self.is_exact)
+
+    def coherent_growth(self, pass_: str, precision: Precision) -> float:
+        """On inputs whose signs are not random, an element's magnitude counts as at least this many times itself."""
+        return bounds.coherent_growth(self.terms(pass_), precision) if self.is_exact else 0.0
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        """The inputs that break naive kernels of this kind."""
+        return []
+
+    def alternatives(self, pass_: str, inputs: Arrays, outputs: Arrays, expected: Arrays) -> Arrays:
+        """Expected outputs to use instead, where right kernels differ and this one's `outputs` took another way."""
+        return {}
+
+    def settled(self, layer: Arrays) -> Arrays:
+        """Inputs of the backward passes to use instead, on which it does not matter how a forward pass rounded."""
+        return {}
 
     def integers(self) -> Arrays:
         """Seeded values for the inputs whose role is integers."""

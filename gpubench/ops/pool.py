@@ -7,8 +7,10 @@ import numpy as np
 from pydantic import model_validator
 
 from gpubench.ops.fields import Switch
+from gpubench.ops.hard import HardData, scaled, with_zeros
 from gpubench.ops.inputs import Image
 from gpubench.ops.op import Arrays, Op, Tensor
+from gpubench.ops.precision import Precision
 from gpubench.ops.window import NO_PADDING, Padding, Pair, Slide, require_fit, taps
 
 
@@ -59,6 +61,11 @@ class Pool(Op):
             return math.prod(self.kernel)
         return math.prod(-(-slide.kernel // slide.stride) for slide in self.slides)
 
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        (source, *_), reach = self.reads(pass_), precision.reach_for(self.terms(pass_))
+        sizes = [scaled(f"{size} values", {source: power}) for size, power in (("large", reach), ("tiny", -reach))]
+        return [*sizes, with_zeros([source])]
+
 
 class AvgPool(Pool):
     name: ClassVar[str] = "avg_pool"
@@ -83,7 +90,7 @@ class AvgPool(Pool):
 
 
 class MaxPool(Pool):
-    """`argmax` numbers a window's taps row by row, and the first of equal maxima wins."""
+    """`argmax` numbers a window's taps row by row. In the reference the first of equal maxima wins."""
 
     name: ClassVar[str] = "max_pool"
 
@@ -117,3 +124,26 @@ class MaxPool(Pool):
             return super().magnitude(pass_, inputs)
         nothing_is_summed = np.zeros((len(inputs["x"]), *self.output_shape), np.float32)
         return {"y": nothing_is_summed, "argmax": nothing_is_summed}
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        far = np.float32(2.0**precision.reach)
+        negative = HardData("windows that are all negative", lambda inputs: {"x": (inputs["x"] - 2) * far})
+        return [negative] * (pass_ == "forward") + super().hard_data(pass_, precision)
+
+    def alternatives(self, pass_: str, inputs: Arrays, outputs: Arrays, expected: Arrays) -> Arrays:
+        """Any of equal maxima may win."""
+        if pass_ != "forward" or "argmax" not in outputs:
+            return {}
+        argmax = expected["argmax"].copy()
+        for row, column, places, pixels in taps(*self.slides):
+            tap = row * self.kernel[1] + column
+            argmax[places][(outputs["argmax"][places] == tap) & (inputs["x"][pixels] == expected["y"][places])] = tap
+        return {"argmax": argmax}
+
+    def settled(self, layer: Arrays) -> Arrays:
+        """No gradient arrives at a window with equal maxima."""
+        y = self.reference("forward", layer)["y"]
+        winners = np.zeros(y.shape, np.int32)
+        for _, _, places, pixels in taps(*self.slides):
+            winners[places] += layer["x"][pixels] == y[places]
+        return {"dy": layer["dy"] * (winners == 1)}

@@ -15,8 +15,10 @@ import numpy as np
 from pydantic import BeforeValidator, model_validator
 
 from gpubench.ops.fields import Count
+from gpubench.ops.hard import HardData, draws
 from gpubench.ops.inputs import Sequences, within_lengths
 from gpubench.ops.op import PASSES, Arrays, Op, Tensor
+from gpubench.ops.precision import Precision
 
 Triple = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -40,6 +42,8 @@ class Recurrent(Op):
     gates: ClassVar[int]
     saved: ClassVar[tuple[str, ...]]  # what the gradient pass needs of the forward one
     hidden_gradient: ClassVar[str] = "dgates"
+    tanh_gate: ClassVar[int] = 0
+    keeping_gate: ClassVar[int | None] = None  # the one that carries the state over from the step before
 
     input: Sequences
     units: Count
@@ -126,6 +130,18 @@ class Recurrent(Op):
     def extra_roundings(self) -> float:
         return 16.0  # the gates' functions, and what is left of earlier steps' errors
 
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        return [HardData("saturated gates", self._saturated)]
+
+    def _saturated(self, inputs: Arrays) -> Arrays:
+        """Biases up to where an exponential overflows. No state is kept for long, so errors do not pile up."""
+        sizes = np.array([0, 0, 3, -3, 5, -5, 8, -8, 20, -20, 120, -120], np.float32)
+        shifts = sizes[draws((len(self.reversals), self.gates, self.units), len(sizes))]
+        if self.keeping_gate is not None:
+            shifts[:, self.keeping_gate] = -np.abs(shifts[:, self.keeping_gate])
+        shifts[:, self.tanh_gate, :2] = [120, -120][: self.units]  # however few the units are
+        return {"b_ih": inputs["b_ih"] + shifts.reshape(-1)}
+
     def _split(self, values: np.ndarray, axis: int = -1) -> list[np.ndarray]:
         """A view for each direction."""
         return np.split(values, len(self.reversals), axis)
@@ -204,6 +220,18 @@ class Lstm(Recurrent):
     name: ClassVar[str] = "lstm"
     gates: ClassVar[int] = 4
     saved: ClassVar[tuple[str, ...]] = ("gates", "cells")
+    tanh_gate: ClassVar[int] = 2
+    keeping_gate: ClassVar[int | None] = 1
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        return [*super().hard_data(pass_, precision), HardData("gates held open", self._held_open)]
+
+    def _held_open(self, inputs: Arrays) -> Arrays:
+        """Every other cell grows by one a step, upwards and downwards in turn."""
+        shifts = np.zeros((len(self.reversals), self.gates, self.units), np.float32)
+        shifts[:, :3, ::2] = 30
+        shifts[:, self.tanh_gate, 2::4] = -30
+        return {"b_ih": inputs["b_ih"] + shifts.reshape(-1)}
 
     def step(self, projected: np.ndarray, hidden: np.ndarray, output: np.ndarray, cell: np.ndarray) -> Triple:
         i, f, g, o = np.split(projected + hidden, 4, -1)
@@ -224,6 +252,8 @@ class Gru(Recurrent):
     gates: ClassVar[int] = 3
     saved: ClassVar[tuple[str, ...]] = ("gates", "cells", "previous")
     hidden_gradient: ClassVar[str] = "dhidden"
+    tanh_gate: ClassVar[int] = 2
+    keeping_gate: ClassVar[int | None] = 1
 
     def step(self, projected: np.ndarray, hidden: np.ndarray, output: np.ndarray, cell: np.ndarray) -> Triple:
         (xr, xz, xn), (hr, hz, hn) = np.split(projected, 3, -1), np.split(hidden, 3, -1)

@@ -6,8 +6,10 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import model_validator
 
+from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Image, Sequences, Vector, within_lengths
-from gpubench.ops.op import Arrays, Op, Tensor
+from gpubench.ops.op import Arrays, Op, Split, Tensor
+from gpubench.ops.precision import Precision
 
 LOGIT_LIMIT = 2.0
 
@@ -18,8 +20,32 @@ def log_sum_exp(x: np.ndarray) -> np.ndarray:
 
 
 def sensitivity(inputs: Arrays) -> np.ndarray:
-    """An exponential magnifies the rounding of its argument. The bound allows for arguments up to 16."""
-    return np.maximum(np.abs(inputs["x"] - inputs["normaliser"][..., None]) / 16, 1)
+    """An exponential magnifies the rounding of its argument, and of the normaliser in it. The bound allows for 16."""
+    normaliser = inputs["normaliser"][..., None]
+    return np.maximum(np.maximum(np.abs(inputs["x"] - normaliser), np.abs(normaliser)) / 16, 1)
+
+
+def shifted_logits(spread: float, near: float, far: float) -> list[HardData]:
+    """Rows far above zero and far below it, by two distances in turn, so that no one maximum serves them all."""
+
+    def shifted(name: str, sign: int) -> HardData:
+        def change(inputs: Arrays) -> Arrays:
+            x = inputs["x"]
+            offsets = np.resize(np.array([near, far], np.float32), x.shape[:-1])[..., None]
+            # The largest stays clear of the next, which the shift would otherwise round to the same value.
+            return {"x": spread * (x + (x == x.max(-1, keepdims=True)) / np.float32(4)) + sign * offsets}
+
+        return HardData(name, change)
+
+    return [shifted("large logits", 1), shifted("far negative logits", -1)]
+
+
+def _peaked(inputs: Arrays) -> Arrays:
+    """Among many equal classes the errors of coarse exponentials would average out."""
+    x = inputs["x"]
+    order = np.random.default_rng(0).random(x.shape, np.float32)
+    leads = order <= np.partition(order, min(2, x.shape[-1] - 1), -1)[..., :3].max(-1, keepdims=True)
+    return {"x": np.where(leads, x / 2, x - 40)}
 
 
 class SoftmaxLoss(Op):
@@ -105,6 +131,12 @@ class SoftmaxLoss(Op):
             return {"dx": np.abs(self._gradient(inputs, 1)) * sensitivity(inputs)}
         scale = (1 + np.abs(inputs["normaliser"])) * self._live(inputs)
         return {"y": scale + inputs["y"], "normaliser": scale}
+
+    def split(self) -> Split | None:
+        return self.split_by("batch", self.with_batch)
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        return [*shifted_logits(40, 200, 2000), HardData("a few dominant logits", _peaked)]
 
     def metrics(self, inputs: Arrays, outputs: Arrays) -> dict[str, float]:
         loss = float(outputs["y"][self._live(inputs)].mean(dtype=np.float64))

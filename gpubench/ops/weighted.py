@@ -2,12 +2,17 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
 from gpubench.ops.fields import Switch
+from gpubench.ops.hard import HardData, for_products
 from gpubench.ops.op import PASSES, Arrays, Op, Tensor
+from gpubench.ops.precision import Precision
+
+_NEAR_ZERO = 0.1  # of a typical sum: well over the error of one in bfloat16
 
 
 class Weighted(Op):
@@ -42,7 +47,7 @@ class Weighted(Op):
             "x": x,
             "w": Tensor(weights, "weight", limit=math.prod(weights[1:]) ** -0.5),
             "b": Tensor(biases, "bias", limit=0.25),
-            "y": y,
+            "y": replace(y, source="rectified"),
             "dy": y,
             "dx": x,
             "dw": Tensor(weights, "weight", always_float32=True),
@@ -86,3 +91,15 @@ class Weighted(Op):
 
     def magnitude(self, pass_: str, inputs: Arrays) -> Arrays:
         return self.reference(pass_, {name: v if name == "y" else np.abs(v) for name, v in inputs.items()})
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        operands = {"forward": ("x", "w"), "coefficient": ("x", "dy"), "gradient": ("dy", "w")}[pass_]
+        return for_products(*operands, precision.reach_for(self.terms(pass_)), added=["b"] if pass_ == "forward" else [])
+
+    def settled(self, layer: Arrays) -> Arrays:
+        """No gradient arrives where the sum is so near zero that either side of the ReLU is right."""
+        if not self.relu:
+            return {}
+        linear, read = self.model_copy(update={"relu": False}), {name: layer[name] for name in self.reads("forward")}
+        sums = np.abs(linear.reference("forward", read)["y"])
+        return {"dy": layer["dy"] * (sums > _NEAR_ZERO * sums.mean())}

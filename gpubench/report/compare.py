@@ -12,7 +12,7 @@ from gpubench.analysis.sides import Side
 from gpubench.report import charts
 from gpubench.report.page import Cell, Page, Table, Tone, is_missing, number, ratio
 from gpubench.report.steps import steps
-from gpubench.report.wording import MMA_NOTE, SHORT_PASS, case_names, imported_note
+from gpubench.report.wording import SHORT_PASS, case_names, imported_note, tensor_core_notes
 from gpubench.units import figure_text, listing
 
 _MOST_UNMATCHED = 30
@@ -116,8 +116,8 @@ def comparison_page(comparison: Comparison) -> Page:
     page.blocks += [
         Cell(f"{listing(list(dict.fromkeys(names)))}: {note}", "warn") for note, names in notes.items() if note
     ]
-    tensor_cores = (frame["dtype"] != "float32") & frame[["base_backend", "other_backend"]].eq("cupy").any(axis=1)
-    page.blocks += [Cell(MMA_NOTE, "dim")] if tensor_cores.any() else []
+    reduced = frame[frame["dtype"] != "float32"]
+    page.blocks += tensor_core_notes([*reduced["base_backend"], *reduced["other_backend"]])
     page.blocks.append(
         Cell(", ".join(f"{count} {verdict}" for verdict, count in Counter(frame["verdict"]).items()) + ".", "strong")
     )

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from gpubench.backends import default_backends
 from gpubench.report import charts
 from gpubench.report.page import Cell, Page, Table, is_missing, number, percent
 from gpubench.report.steps import in_step, steps
-from gpubench.report.wording import MMA_NOTE, SHORT_PASS, check_cell, device_text, preamble, remarks
+from gpubench.report.wording import SHORT_PASS, check_cell, device_text, preamble, remarks, tensor_core_notes
 from gpubench.results import Run, cases_frame
 from gpubench.units import figure_text, range_name, size_text
 
@@ -95,8 +96,8 @@ def profile_page(run: Run, arguments: Sequence[str]) -> Page:
     legend = "share is of the step; roof is the least time that the ceilings allow, over the time taken"
     on_gpu = run.device.kind == "cuda"
     page.blocks.append(Cell(legend + ("; spill is bytes of local memory; occ is occupancy." if on_gpu else "."), "dim"))
-    if on_gpu and set(run.ceilings) - {"copy", "float32"}:
-        page.blocks.append(Cell(MMA_NOTE, "dim"))
+    if set(run.ceilings) - {"copy", "float32"}:
+        page.blocks += tensor_core_notes(default_backends(run.device.kind))
     page.blocks += remarks(frame)
     page.charts = lambda: charts.roofline(run, list(steps(frame)))
     timed = frame[frame["status"] == "ok"]

@@ -7,10 +7,10 @@ import pandas as pd
 
 from gpubench.report import charts
 from gpubench.report.page import Cell, Outcome, Page, Table, is_missing, number, percent, ratio
+from gpubench.report.rivals import side_by_side
 from gpubench.report.steps import in_step, steps, totals_table, whole_steps
 from gpubench.report.variants import loss_lines, variant_tables
 from gpubench.report.wording import (
-    MMA_NOTE,
     SHORT_PASS,
     case_names,
     check_cell,
@@ -19,6 +19,7 @@ from gpubench.report.wording import (
     preamble,
     remarks,
     status_tone,
+    tensor_core_notes,
 )
 from gpubench.results import Run, cases_frame
 from gpubench.results.frames import VENDOR, trials_frame
@@ -113,14 +114,14 @@ def run_page(run: Run) -> Page:
     page.blocks += [_cases_table(title, part) for title, part in parts]
     page.blocks += [
         totals_table(frame, "; ".join(legend) + "."),
+        *side_by_side(run),
         *whole_steps(run),
         *variant_tables(frame),
         *loss_lines(frame),
     ]
     if run.device.kind == "cuda" and frame["flush"].eq(False).any():
         page.blocks.append(Cell("Timed with a warm L2 cache (--no-flush): do not compare with flushed times.", "warn"))
-    if ((frame["backend"] == "cupy") & (frame["dtype"] != "float32") & frame["is_product"]).any():
-        page.blocks.append(Cell(MMA_NOTE, "dim"))
+    page.blocks += tensor_core_notes(frame.loc[(frame["dtype"] != "float32") & frame["is_product"], "backend"])
     page.blocks += [*remarks(frame), _summary(frame)]
     page.outcomes = _outcomes(run, frame)
     page.charts = lambda: [

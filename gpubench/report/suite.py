@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from gpubench.measure.evaluation import host_bytes
 from gpubench.report.page import Cell, Page, Table, number
 from gpubench.suite import Entry, Suite, expand
 from gpubench.units import figure_text, size_text, tile_text
@@ -40,6 +41,7 @@ def suite_page(suite: Suite, entries: list[Entry]) -> Page:
             "tile": entry.tile or None,
             "repeat": entry.repeat,
             "variant_of": entry.variant_of,
+            "memory_bytes": entry.case.memory_bytes,
         }
         for entry in entries
     ]
@@ -53,7 +55,7 @@ def suite_page(suite: Suite, entries: list[Entry]) -> Page:
             *("" if name in common else str(row[name]) for name in ("dtype", "batch")),
             "x".join(map(str, row["output"])),
             number(row["flops"] / 1e9),
-            Cell(size_text(row["bytes"]), value=row["bytes"]),
+            Cell(size_text(row["memory_bytes"]), value=row["memory_bytes"]),
             tile_text(row["tile"]) if row["tile"] else "",
         ]
         for row in records
@@ -61,7 +63,8 @@ def suite_page(suite: Suite, entries: list[Entry]) -> Page:
     headers = ["layer", "op", "pass", "dtype", ">batch", "output", ">GFLOP", ">memory", "tile"]
     title = ", ".join([suite.name, *(f"{name} {records[0][name]}" for name in common)])
     flops = sum(row["repeat"] * row["flops"] for row in records if row["variant_of"] is None)
-    largest = max(frame["bytes"].tolist())
+    largest = entries[max(range(len(entries)), key=lambda index: records[index]["memory_bytes"])].case
     summary = f"{len(entries)} cases a backend, {figure_text(flops / 1e9)} GFLOP in all."
-    summary += f" The largest holds {size_text(largest)}."
+    summary += f" The largest holds {size_text(largest.memory_bytes)}, and checking it takes about"
+    summary += f" {size_text(host_bytes(largest))} more on the host."
     return Page(title, frame, [Table("", headers, rows), Cell(summary)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from gpubench.backends.registry import backends
 from gpubench.report.page import Cell, Tone
 from gpubench.results import FAILED, Run
 from gpubench.units import listing
@@ -28,10 +29,11 @@ FLAGS = {
     "untuned": ("U", "untuned: no other tile was tried, so this need not be the device's best"),
 }  # fmt: skip
 
-MMA_NOTE = (
-    "The tensor-core kernels use mma.sync, which cannot reach the peak of Hopper or Blackwell; "
-    "on those GPUs the torch backend's time is the fairer one."
-)
+
+def tensor_core_notes(names: Iterable[str]) -> list[Cell]:
+    """What these backends have to say of their times in dtypes other than float32."""
+    notes = (backends()[name].tensor_core_note for name in dict.fromkeys(names) if name in backends())
+    return [Cell(note, "dim") for note in notes if note]
 
 
 def status_tone(status: str) -> Tone:
@@ -92,10 +94,12 @@ def remarks(frame: pd.DataFrame) -> list[Cell]:
     for name, row in zip(case_names(frame), frame.to_dict("records"), strict=True):
         if row["status"] != "ok":
             said[f"{row['status']}: {row['reason']}", status_tone(row["status"])].append(name)
-        if row["exact"] == "skipped":
-            said["the vendor's algorithm is inexact by design, so only the real-valued check applied", "dim"].append(
-                name
-            )
+        if row["status"] == "ok" and row["inexact"] is True and row["kernel"] != "builtin":
+            said["checked against the wider bounds of an inexact algorithm", "warn"].append(name)
+        elif row["exact"] == "skipped":
+            said["the vendor's algorithm is inexact by design, so the exact check did not apply", "dim"].append(name)
+        if row["constant"]:
+            said[f"{' and '.join(row['constant'])} prepared once, outside the timing", "warn"].append(name)
         for note in row["notes"]:
             said[note, "dim"].append(name)
     lines = [Cell(f"{listing(names)}: {text}", tone) for (text, tone), names in said.items()]

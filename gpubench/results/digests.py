@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpubench.errors import InputError
-from gpubench.results.format import FAILED, FORMAT, CaseResult, Run, work_key
+from gpubench.results.format import FAILED, FORMAT, CaseResult, Run, kernel_key, work_key
 from gpubench.results.store import read_run, result_files
 
 
@@ -32,7 +32,7 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, case: CaseResult) -> "Key":
         timing = (case.timing.method, case.timing.flush) if case.timing else (None, None)
-        return cls(case.work, case.backend, case.kernel, *timing)
+        return cls(case.work, case.backend, case.kernel_key, *timing)
 
 
 class Station(NamedTuple):
@@ -109,6 +109,7 @@ class _Case(msgspec.Struct, gc=False, rename={"pass_": "pass"}):
     status: str
     shape: msgspec.Raw
     kernel: str = "builtin"
+    constant: tuple[str, ...] = ()
     timing: _Timing | None = None
     tile: msgspec.Raw = msgspec.Raw(b"null")
     median_ms: float | None = None
@@ -147,7 +148,7 @@ def _digest(run: _Run, origin: str) -> Digest:
     for c in run.cases:
         if c.status == "ok" and c.median_ms and 0 < c.median_ms < math.inf:
             key, count = (
-                _key_of(c.op, bytes(c.shape), c.pass_, c.dtype, c.backend, c.kernel, c.timing),
+                _key_of(c.op, bytes(c.shape), c.pass_, c.dtype, c.backend, kernel_key(c.kernel, c.constant), c.timing),
                 0 if c.variant_of else c.repeat,
             )
             if key in times:  # of equal layers, the first gives the name

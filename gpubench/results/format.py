@@ -1,6 +1,7 @@
 """Format 1 of the result file. Fields are only ever added, with defaults, and unknown ones are kept."""
 
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -46,6 +47,8 @@ class Check(Record):
     rms_error: float | None = None
     rms_bound: float | None = None
     exact: str = "none"  # passed, failed, skipped or none
+    inexact: bool = False  # the bounds are those of an algorithm that rounds more by design
+    hard_data: list[str] = Field(default_factory=list)  # the sets of the op's that it passed
     metrics: dict[str, float] = Field(default_factory=dict)  # of a loss's output, such as perplexity
 
 
@@ -74,6 +77,7 @@ class CaseResult(Record):
     batch: int
     backend: str
     kernel: str = "builtin"
+    constant: list[str] = Field(default_factory=list)  # inputs that the kernel prepared once, outside the timing
     status: Status
     reason: str | None = None
     shape: dict[str, Any]
@@ -104,6 +108,15 @@ class CaseResult(Record):
     def work(self) -> str:
         """Equal for cases that compute the same thing, whatever their layers are called."""
         return work_key(self.op, self.shape, self.pass_, self.dtype)
+
+    @property
+    def kernel_key(self) -> str:
+        return kernel_key(self.kernel, self.constant)
+
+
+def kernel_key(kernel: str, constant: Sequence[str]) -> str:
+    """A kernel that prepares inputs once does less in a launch, so its times are not those of one that does not."""
+    return f"{kernel} (constant {', '.join(sorted(constant))})" if constant else kernel
 
 
 def case_facts(case: Case) -> dict[str, Any]:

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from gpubench.backends.registry import baseline_backend
 from gpubench.results.format import CaseResult, Run
 from gpubench.results.store import Source, read_runs
 
 if TYPE_CHECKING:
     import pandas as pd
 
-VENDOR = "torch"
+VENDOR = baseline_backend()
 JOINT = "joint"  # the flag of a backward pass that a library cannot run apart from the other
 _FIGURES = [
     "median_ms", "spread", "gflop_s", "gb_s", "intensity", "roofline_ms", "roofline", "gain", "vendor_ms", "vs_vendor",
@@ -22,7 +23,7 @@ _FIGURES = [
 _COLUMNS = [
     "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "status", "reason", "tile", "tile_source", *_FIGURES,
     "limit", "exact", "flops", "bytes", "is_product", "samples", "method", "flush", "flags", "notes", "shape",
-    "repeat", "variant_of", "useful_flops",
+    "repeat", "variant_of", "useful_flops", "inexact", "constant",
 ]  # fmt: skip
 
 
@@ -83,7 +84,11 @@ def _row(case: CaseResult, run: Run, vendor_ms: float | None, count: int) -> dic
     least_ms, limit = roofline(case, run.ceilings)
     return (
         case.model_dump(by_alias=True, include=set(_COLUMNS) | {"pass_"})
-        | (case.check.model_dump(include={"error", "bound", "exact"}) | case.check.metrics if case.check else {})
+        | (
+            case.check.model_dump(include={"error", "bound", "exact", "inexact"}) | case.check.metrics
+            if case.check
+            else {}
+        )
         | (case.timing.model_dump(include={"method", "flush"}) if case.timing else {})
         | {
             "step_ms": count * ms,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 
+from gpubench.backends.registry import ceilings_package
 from gpubench.files import PACKAGE, append_line, cache_dir, digest, logged_lines
 from gpubench.results import CaseResult
 from gpubench.results.frames import least_times
@@ -18,7 +19,7 @@ class Ceilings:
 
     def __init__(self, context: Context, dtypes: Iterable[str], afresh: bool) -> None:
         self._context, self._run = context, context.recorder.run
-        probes = source_digest(PACKAGE / "backends" / "cpu", PACKAGE / "backends" / "cupy")
+        probes = source_digest(PACKAGE.parent.joinpath(*ceilings_package(self._run.device.kind).split(".")))
         self._path = (
             cache_dir() / "ceilings" / f"{digest(self._run.device.model_dump(exclude={'index'}), probes)}.jsonl"
         )

@@ -43,7 +43,7 @@ class CheckedRun:
                 self._context.record(entry, job, Finding(plan))
                 continue
             outcome = attempt(self._context.worker, Verify(job, plan.start, self._dump_path(entry, job)))
-            finding = Finding(outcome, plan.start, plan.start_source).noting(plan.notes)
+            finding = Finding(outcome, plan.start, plan.start_source).under(plan)
             if self._checking.all_tiles:
                 finding = self._with_other_tiles(job, plan, finding, outcome)
             self._context.record(entry, job, finding)
@@ -78,9 +78,9 @@ class CheckedRun:
         if not isinstance(plan, Plan):
             return Finding(plan)
         outcome = attempt(self._context.worker, VerifyLink(job, plan.start, place, self._dump_path(entry, job)))
-        return Finding(outcome, plan.start, plan.start_source).noting(plan.notes)
+        return Finding(outcome, plan.start, plan.start_source).under(plan)
 
-    def _with_other_tiles(self, job: Job, plan: Plan, finding: Finding, first: Passed | Failed) -> Finding:
+    def _with_other_tiles(self, job: Job, plan: Plan, finding: Finding, first: Passed | Failed | Skipped) -> Finding:
         """The first tile that fails stands for the case."""
         context, candidates = self._context, attempt(self._context.worker, ListCandidates(job, plan))
         if isinstance(candidates, Failed):
@@ -112,7 +112,9 @@ class CheckedRun:
         return self._checking.dump / ".".join([*parts, "npz"])
 
 
-def _as_trial(tile: Tile, outcome: Passed | Failed) -> Trial:
+def _as_trial(tile: Tile, outcome: Passed | Failed | Skipped) -> Trial:
+    if isinstance(outcome, Skipped):
+        return Trial(tile=tile, status="invalid", reason=outcome.reason)
     if isinstance(outcome, Failed):
         return Trial(tile=tile, status=outcome.status, reason=outcome.reason)
     return Trial(tile=tile, status="ok")

@@ -4,7 +4,7 @@ import tempfile
 from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
-from gpubench.backends import default_backends
+from gpubench.backends.registry import backends
 from gpubench.devices import DeviceInfo, parse_device
 from gpubench.devices.driver import query_driver
 from gpubench.devices.toolchain import conflicts, installed
@@ -57,7 +57,7 @@ def _backend(name: str, device: DeviceInfo) -> Finding:
         return Finding(name, "failed", str(error))
     except WorkerFailure as failure:
         return Finding(name, "failed", f"{failure}. {fix}GPUBENCH_DEBUG=1 shows the traceback.")
-    if isinstance(found, Failed):
+    if isinstance(found, Failed | Skipped):
         return Finding(name, "failed", found.reason)
     return Finding(name, "ok", f"a kernel compiled, ran, matched the reference and was timed by {found.timing.method}")
 
@@ -85,6 +85,12 @@ def examine(wanted: str) -> list[Finding]:
     findings.append(Finding("device", "ok", f"{device.label}: {device.name}, {device.architecture}"))
     if "MIG" in device.name:
         findings.append(Finding("MIG", "note", _MIG))
-    findings += [_backend(name, device) for name in default_backends(device.kind)]
-    absent = Finding("torch", "note", f"optional, for the vendor's times: {install_hint('torch')}")
-    return [*findings, _backend("torch", device) if find_spec("torch") else absent]
+    for name, backend in backends().items():
+        if device.kind not in backend.devices:
+            continue
+        if backend.is_default or all(map(find_spec, backend.packages)):
+            findings.append(_backend(name, device))
+        else:
+            purpose = ", for the vendor's times" if backend.is_baseline else ""
+            findings.append(Finding(name, "note", f"optional{purpose}: {install_hint(backend.extra or name)}"))
+    return findings

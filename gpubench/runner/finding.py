@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from gpubench.backends import Tile
 from gpubench.results.format import Trial
 from gpubench.worker import Failed, Passed, Skipped
+from gpubench.worker.replies import Plan
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Finding:
     tile_source: str | None = None
     notes: list[str] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
+    constant: tuple[str, ...] = ()
 
-    def noting(self, notes: tuple[str, ...]) -> "Finding":
-        return replace(self, notes=[*notes, *self.notes])
+    def under(self, plan: Plan) -> "Finding":
+        """With what the plan has to say."""
+        return replace(self, notes=[*plan.notes, *self.notes], constant=plan.constant)

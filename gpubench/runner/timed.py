@@ -114,9 +114,9 @@ class TimedRun:
         self._context.compilers.wait(self._builds[job])
         if tuning is None:
             outcome = attempt(self._context.worker, Confirm(job, plan.start, None, self._sampling))
-            return Finding(outcome, plan.start, plan.start_source).noting(plan.notes)
+            return Finding(outcome, plan.start, plan.start_source).under(plan)
         lab = self._lab
         if plan.is_vendor:
             lab = replace(lab, effort=replace(lab.effort, given_budget_s=math.inf), budget=Budget(math.inf))
             screen([tuning], lab)
-        return finish(tuning, lab, self._sampling).noting(plan.notes)
+        return finish(tuning, lab, self._sampling).under(plan)

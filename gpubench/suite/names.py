@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from gpubench.errors import suggest
-from gpubench.ops import DTYPES, PASSES
+from gpubench.ops import PASSES, PRECISIONS
 
 _PASS_ALIASES = {"fwd": "forward", "fprop": "forward", "wgrad": "coefficient", "dgrad": "gradient"}
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -24,4 +24,4 @@ def pass_name(word: object) -> str:
 
 
 def dtype_name(word: object) -> str:
-    return choose("dtype", word, DTYPES, _DTYPE_ALIASES)
+    return choose("dtype", word, PRECISIONS, _DTYPE_ALIASES)

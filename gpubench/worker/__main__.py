@@ -39,6 +39,7 @@ def main() -> None:
     with suppress(OSError):  # when memory runs out, Linux should kill this process rather than its supervisor
         Path("/proc/self/oom_score_adj").write_text("500")
 
+    from gpubench.plugin.loading import explained
     from gpubench.worker.replies import Answered, Message, Raised, Refused, Warned
     from gpubench.worker.service import Service
 
@@ -58,7 +59,7 @@ def main() -> None:
             send(Refused(error))
         except Exception as error:
             traceback.print_exc()
-            send(Raised(f"{type(error).__name__}: {error}"))
+            send(Raised(explained(error)))
 
 
 if __name__ == "__main__":

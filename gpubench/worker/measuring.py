@@ -5,9 +5,11 @@ import statistics
 from contextlib import suppress
 from pathlib import Path
 
+from gpubench.backends.kernel import Declined
 from gpubench.devices import Device
 from gpubench.errors import MachineError
-from gpubench.measure.bench import Bench, Checked, Warmed
+from gpubench.measure.audit import Audit, Checked, kernel_bounds
+from gpubench.measure.bench import Bench, Warmed
 from gpubench.measure.chain import Chain
 from gpubench.measure.dump import write_dump
 from gpubench.measure.energy import joules_per_launch
@@ -41,16 +43,20 @@ def try_tile(workbench: Workbench, request: TryTile) -> Trial:
         bench.kernel.compile(tile)
     except Exception as error:
         return Trial(tile=tile, status="compile_error", reason=f"{type(error).__name__}: {error}"[:2000])
-    bound = bench.bind(tile)
+    try:
+        bound, kernel = bench.bind(tile), bench.kernel
+    except Declined as reason:
+        return Trial(tile=tile, status="invalid", reason=str(reason))
     # A built-in kernel compiles nothing in its first launch, so on a CPU a long one is as good as any other.
-    is_timed = (
-        request.job.kernel == "builtin"
-        and not bench.kernel.is_vendor
-        and workbench.device.info.kind == "cpu"
-        and bound.first_launch_s > LONG_TRIAL_S
-    )
-    median_ms = 1e3 * bound.first_launch_s if is_timed else measure([bound.timer], TRIAL)[0].median_ms
-    if failure := bench.inspect(bound, inexact=bench.kernel.is_vendor, inputs_too=False).failure:
+    is_plain = kernel.name == "builtin" and not kernel.is_vendor and workbench.device.info.kind == "cpu"
+    if is_plain and bound.first_launch_s > LONG_TRIAL_S:
+        median_ms = 1e3 * bound.first_launch_s
+    else:
+        median_ms = measure([bound.timer], TRIAL)[0].median_ms
+    if bound.timer.method == "graph":  # its replays may have left the first launch's outputs untouched
+        bench.launch(bound)
+    rounds_more = kernel.inexact or kernel.is_vendor or (kernel.is_library and bench.case.precision.output.roundoff > 0)
+    if failure := bench.inspect(bound, kernel_bounds(kernel, rounds_more), inputs_too=False).failure:
         return Trial(tile=tile, status="wrong", reason=failure)
     return Trial(tile=tile, status="ok", median_ms=round(median_ms, 6))
 
@@ -68,18 +74,20 @@ def race(workbench: Workbench, request: Race) -> list[float]:
 
 def verify(workbench: Workbench, request: Verify) -> Passed | Failed:
     bench = workbench.bench(request.job)
-    checked = bench.check_first(request.tile, request.job.label)
+    audit = Audit(bench, request.tile)
+    audit.check_seeded(request.job.label)
     _dump(bench, request.dump)
-    return _outcome(bench.check_other_inputs(checked))
+    return _outcome(bench, audit.finish())
 
 
 def verify_link(workbench: Workbench, chain: Chain, request: VerifyLink) -> Passed | Failed:
     case = request.job.case
     bench = workbench.bench(request.job, chain.inputs(request.place, case))
-    checked = bench.check_first(request.tile, request.job.label)
+    audit = Audit(bench, request.tile)
+    audit.check_seeded(request.job.label)
     _dump(bench, request.dump)
     chain.record(request.place, case, bench.reference.real.expected | bench.outputs())
-    outcome = _outcome(bench.check_other_inputs(checked))
+    outcome = _outcome(bench, audit.finish())
     workbench.clear()
     return outcome
 
@@ -87,28 +95,31 @@ def verify_link(workbench: Workbench, chain: Chain, request: VerifyLink) -> Pass
 def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
     workbench.end_screening(request.job.case)
     bench, device, label = workbench.bench(request.job), workbench.device, request.job.label
-    checked = bench.check_first(request.tile, label)
-    if checked.verdict.failure:
-        return _failed(bench.check_other_inputs(checked))
-    bound = [checked.bound, *([bench.bind(request.rival)] if request.rival is not None else [])]
+    audit = Audit(bench, request.tile)
+    if audit.failure or not audit.miniature:  # where launches are dear, the timed ones are the first on this data
+        audit.check_seeded(label)
+    if audit.failure:
+        return _failed(bench, audit.finish())
+    bound = [audit.bound, *([bench.bind(request.rival)] if request.rival is not None else [])]
     monitor = device.monitor()
     with device.named_range(f"{label} timing"):
         stopping = _stopping(device, request.sampling)
         timers, warm_up_s = [one.timer for one in bound], _warm_up_s(workbench, bound)
         series, *rivals = measure(timers, stopping, warm_up_s, monitor.poll, RIVAL)
     paired = len(rivals[0].samples_ms) if rivals else 0
-    conditions, timer = monitor.conditions(), checked.bound.timer
+    conditions, timer = monitor.conditions(), audit.bound.timer
     energy_j = None
     if request.sampling.energy:
         energy_j = joules_per_launch(timer.replay, device.synchronize, device.monitor().energy_j)
-    checked = bench.check_other_inputs(bench.check_again(checked, rerun=paired == len(series.samples_ms)))
+    audit.check_timed(is_overwritten=paired == len(series.samples_ms) or request.sampling.energy)
+    checked = audit.finish()
     if checked.verdict.failure:
-        return _failed(checked)
+        return _failed(bench, checked)
     baseline = None
     if request.rival is not None and (beside_ms := statistics.median(series.samples_ms[:paired])):
         baseline = Baseline(tile=request.rival, gain=rivals[0].median_ms / beside_ms)
     return Measured(
-        *_check_and_usage(checked),
+        *_check_and_usage(bench, checked),
         timing=Timing(method=timer.method, flush=workbench.flush),
         median_ms=series.median_ms,
         samples_ms=series.samples_ms,
@@ -153,7 +164,7 @@ def _dump(bench: Bench, path: Path | None) -> None:
             raise MachineError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _check_and_usage(checked: Checked) -> tuple[Check, Usage | None]:
+def _check_and_usage(bench: Bench, checked: Checked) -> tuple[Check, Usage | None]:
     verdict, usage = checked.verdict, checked.bound.timer.launch.usage
 
     def finite(value: float) -> float | None:
@@ -165,14 +176,16 @@ def _check_and_usage(checked: Checked) -> tuple[Check, Usage | None]:
         rms_error=finite(verdict.rms_error),
         rms_bound=finite(verdict.bounds.rms),
         exact=checked.exact,
+        inexact=checked.inexact,
+        hard_data=list(checked.hard_data),
         metrics={name: value for name, value in checked.metrics.items() if math.isfinite(value)},
     )
     return check, Usage(**usage) if usage else None
 
 
-def _failed(checked: Checked) -> Failed:
-    return Failed("wrong", checked.verdict.failure or "", *_check_and_usage(checked))
+def _failed(bench: Bench, checked: Checked) -> Failed:
+    return Failed("wrong", checked.verdict.failure or "", *_check_and_usage(bench, checked))
 
 
-def _outcome(checked: Checked) -> Passed | Failed:
-    return _failed(checked) if checked.verdict.failure else Passed(*_check_and_usage(checked))
+def _outcome(bench: Bench, checked: Checked) -> Passed | Failed:
+    return _failed(bench, checked) if checked.verdict.failure else Passed(*_check_and_usage(bench, checked))

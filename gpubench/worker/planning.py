@@ -6,8 +6,9 @@ from gpubench.backends import Kernel, Tile
 from gpubench.backends.tiles import TileTable
 from gpubench.devices import Device
 from gpubench.devices.memory import free_host_bytes
+from gpubench.errors import InputError
 from gpubench.measure.bench import device_bytes
-from gpubench.measure.data import host_bytes
+from gpubench.measure.evaluation import host_bytes
 from gpubench.suite.limits import SEARCH_SPACE
 from gpubench.units import size_text, tile_text
 from gpubench.worker.replies import Candidates, Plan, Skipped
@@ -37,6 +38,11 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
     suggested, ranges, reused = request.suggested, request.ranges, request.reused
     if kernel.case.dtype not in kernel.dtypes:
         return Skipped(kernel.unsupported() or "")
+    if unknown := [name for name in kernel.constant if name not in kernel.case.op.tensors()]:
+        inputs = ", ".join(kernel.inputs)
+        raise InputError(
+            f"--plugin: kernel {kernel.name}: constant: there is no tensor '{unknown[0]}'; it reads {inputs}"
+        )
     default, space, notes = kernel.default_tile({}), kernel.space(), []
     if too_large := shortage(kernel, default, device):
         return Skipped(too_large, too_large=True)
@@ -74,6 +80,7 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
         notes=tuple(notes),
         fingerprint=kernel.fingerprint(),
         is_vendor=kernel.is_vendor,
+        constant=tuple(name for name in kernel.constant if name in kernel.inputs),
         follows=kernel.follows,
     )
 

@@ -38,6 +38,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     fingerprint: str = ""
     is_vendor: bool = False
+    constant: tuple[str, ...] = ()  # the inputs that the kernel prepares once
     follows: str | None = None  # the backend whose kernel has the same tiles and compiles faster
 
 

@@ -129,14 +129,14 @@ class Race(Request[list[float]]):
 
 
 @dataclass(frozen=True)
-class Verify(Request[Passed | Failed]):
+class Verify(Request[Passed | Failed | Skipped]):
     job: Job
     tile: Tile
     dump: Path | None = None
 
 
 @dataclass(frozen=True)
-class Confirm(Request[Measured | Failed]):
+class Confirm(Request[Measured | Failed | Skipped]):
     """Every check at full size, around a fresh measurement that is interleaved with the rival's if there is one."""
 
     job: Job
@@ -151,7 +151,7 @@ class BeginChain(Request[None]):
 
 
 @dataclass(frozen=True)
-class VerifyLink(Request[Passed | Failed]):
+class VerifyLink(Request[Passed | Failed | Skipped]):
     """Verifies a case on what its neighbours' kernels gave, and keeps what it gives for them."""
 
     is_setup = True

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import singledispatchmethod
 from typing import Any
 
+from gpubench.backends.kernel import Declined
 from gpubench.devices import DeviceInfo, list_devices
 from gpubench.measure.ceilings import measure_ceilings, measure_floors
 from gpubench.measure.chain import Chain
@@ -25,6 +26,13 @@ from gpubench.worker.replies import (
     Skipped,
 )
 from gpubench.worker.workbench import Workbench
+
+
+def _unless_declined(work: Callable[[], ask.Reply]) -> ask.Reply | Skipped:
+    try:
+        return work()
+    except Declined as reason:
+        return Skipped(str(reason))
 
 
 class Service:
@@ -91,20 +99,20 @@ class Service:
         return measuring.race(self._workbench, request)
 
     @answer.register
-    def _verify(self, request: ask.Verify) -> Passed | Failed:
-        return measuring.verify(self._workbench, request)
+    def _verify(self, request: ask.Verify) -> Passed | Failed | Skipped:
+        return _unless_declined(lambda: measuring.verify(self._workbench, request))
 
     @answer.register
-    def _confirm(self, request: ask.Confirm) -> Measured | Failed:
-        return measuring.confirm(self._workbench, request)
+    def _confirm(self, request: ask.Confirm) -> Measured | Failed | Skipped:
+        return _unless_declined(lambda: measuring.confirm(self._workbench, request))
 
     @answer.register
     def _begin_chain(self, request: ask.BeginChain) -> None:
         self._chain = Chain(request.images)
 
     @answer.register
-    def _link(self, request: ask.VerifyLink) -> Passed | Failed:
-        return measuring.verify_link(self._workbench, self._chain, request)
+    def _link(self, request: ask.VerifyLink) -> Passed | Failed | Skipped:
+        return _unless_declined(lambda: measuring.verify_link(self._workbench, self._chain, request))
 
     @answer.register
     def _step(self, request: ask.TimeStep) -> Measured | Failed | Skipped:

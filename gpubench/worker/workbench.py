@@ -4,12 +4,12 @@ import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from gpubench.backends import Kernel, default_backends, kernel_for, load_backend
-from gpubench.backends.registry import kernel_names
+from gpubench.backends import BACKENDS, Kernel, default_backends, kernel_for, load_backend
+from gpubench.backends.registry import PLUGIN_KERNELS, kernel_names
 from gpubench.devices import open_device
 from gpubench.devices.memory import free_host_bytes, keep_freed_memory, return_freed_memory
 from gpubench.measure.bench import Bench
-from gpubench.measure.data import host_bytes
+from gpubench.measure.evaluation import host_bytes
 from gpubench.measure.ledger import Ledger
 from gpubench.measure.reference import Reference
 from gpubench.measure.shelf import Shelf
@@ -37,11 +37,14 @@ class Workbench:
         self._open: tuple[Job, Bench] | None = None
         self._reference: Reference | None = None
 
+        load_plugins(request.plugins)
         own = default_backends(info.kind)
-        backends = [one for name in request.backends for one in (own if name == OWN_BACKENDS else [name])]
+        # A backend that a plugin has a kernel for counts as asked for.
+        added = [name for name, _, _ in PLUGIN_KERNELS if info.kind in BACKENDS[name]]
+        named = (one for name in request.backends for one in ([*own, *added] if name == OWN_BACKENDS else [name]))
+        backends = list(dict.fromkeys(named))
         for backend in backends:
             load_backend(backend)
-        load_plugins(request.plugins)
         kernels = {
             (backend, name, pass_): kernel_names(backend, name, pass_)
             for backend in backends
@@ -57,13 +60,13 @@ class Workbench:
         """The job's buffers, in place of the last job's. `given` are inputs in place of the seeded ones."""
         if self._open is None or self._open[0] != job or given:
             self._close()
-            if given or not self._reference or self._reference.case != job.case or self._reference.given:
-                self._reference = None
+            kernel, last = self.kernel(job), self._reference
+            whole_layer = self._true_outputs or kernel.recomputes_forward
+            if given or not last or last.given or (last.case, last.whole_layer) != (job.case, whole_layer):
+                self._reference = last = None
                 self._make_room(job.case)
-                self._reference = Reference(
-                    job.case, self._true_outputs, given, self._shelf, self._ledger, self._reference_work
-                )
-            self._open = job, Bench(self.device, self.kernel(job), self._reference, self.flush)
+                last = Reference(job.case, whole_layer, given, self._shelf, self._ledger, self._reference_work)
+            self._reference, self._open = last, (job, Bench(self.device, kernel, last, self.flush))
         return self._open[1]
 
     def end_screening(self, case: Case) -> None:

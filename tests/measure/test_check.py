@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpubench.backends import Kernel, Launch
+from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
 from gpubench.measure.check import bounds_for, check
 from gpubench.measure.data import Data, chained_data, exact_data, real_data
@@ -90,7 +91,7 @@ CASES = [
 
 
 def failure(cpu, case, fault):
-    return Bench(cpu, Planted(case, cpu.info, fault), Reference(case)).verify({}).verdict.failure
+    return verify(Bench(cpu, Planted(case, cpu.info, fault), Reference(case)), {}).verdict.failure
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op.name}-{case.pass_}")
@@ -113,9 +114,9 @@ def test_inputs_are_restored_after_a_tile_that_changed_them(cpu):
     case = Case(CONV, "forward")
     kernel = Planted(case, cpu.info, changes_its_input)
     bench = Bench(cpu, kernel, Reference(case))
-    assert "changed its input x" in bench.inspect(bench.bind({})).failure
+    assert "changed its input x" in bench.inspect(bench.bind({}), bounds_for(case)).failure
     kernel.fault = right
-    assert bench.inspect(bench.bind({})).failure is None
+    assert bench.inspect(bench.bind({}), bounds_for(case)).failure is None
 
 
 def one_by_one(a, b):

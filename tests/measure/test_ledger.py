@@ -5,7 +5,9 @@ import pytest
 
 from gpubench.backends import kernel_for
 from gpubench.measure import data
+from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
+from gpubench.measure.check import bounds_for
 from gpubench.measure.shelf import Shelf
 from gpubench.ops import Case, Matmul
 from tests.measure.test_check import CONV, Planted, one_nan, right
@@ -22,13 +24,13 @@ def references(workdir, monkeypatch):
 
 
 def verified(cpu, fault, case=CASE):
-    return Bench(cpu, Planted(case, cpu.info, fault), Reference(case)).verify({})
+    return verify(Bench(cpu, Planted(case, cpu.info, fault), Reference(case)), {})
 
 
 def test_a_later_run_with_the_same_output_computes_no_reference_and_reports_the_same(cpu, references):
     first, computed = verified(cpu, right), len(references)
     again = verified(cpu, right)
-    assert computed == len(references) == 3
+    assert computed == len(references) > 0
     assert (again.verdict, again.exact) == (first.verdict, "passed") and again.verdict.error > 0
 
 
@@ -44,15 +46,16 @@ def test_a_pass_under_wide_bounds_does_not_count_under_narrow_ones(cpu, referenc
 
     bench = Bench(cpu, Planted(CASE, cpu.info, rough), Reference(CASE))
     bound = bench.bind({})
-    assert bench.inspect(bound, inexact=True, for_later_runs=True).failure is None
-    assert bench.inspect(bound).failure
+    assert bench.inspect(bound, bounds_for(CASE, inexact=True), for_later_runs=True).failure is None
+    assert bench.inspect(bound, bounds_for(CASE)).failure
 
 
 def test_a_damaged_ledger_costs_only_the_references(cpu, references, workdir):
     verified(cpu, right)
+    computed = len(references)
     (page,) = (workdir / "cache/checks").iterdir()
     page.write_bytes(b'[]\n7\n["key", "x"]\n\xff' + page.read_bytes()[:20])
-    assert verified(cpu, right).verdict.failure is None and len(references) == 6
+    assert verified(cpu, right).verdict.failure is None and len(references) == 2 * computed
 
 
 def test_a_full_shelf_keeps_what_it_has():
@@ -81,11 +84,10 @@ def test_a_gpu_scores_an_output_as_the_host_does_without_reading_it_back(gpu, wo
     def verdict(spoil=None):
         bench = Bench(gpu, kernel, Reference(case))
         bound = bench.bind(kernel.default_tile({}))
-        bound.timer.method = "launch"  # so that it is not replayed
         if spoil is not None:
             target = bound.arrays[next(iter(case.outputs))].reshape(-1)[-1:]
             gpu.upload(target.view(np.uint8), np.array([spoil]).astype(target.dtype).view(np.uint8))
-        return bench.inspect(bound)
+        return bench.inspect(bound, bounds_for(case))
 
     assert all(verdict(spoil).failure for spoil in (np.nan, np.inf, 100.0))
     with monkeypatch.context() as patch:

@@ -86,6 +86,6 @@ def test_useful_flops_leave_out_the_padding():
 def test_working_through_the_batch_in_chunks_changes_nothing(pass_, monkeypatch):
     case = Case(AWKWARD["conv-strided"], pass_)
     whole = data.real_data(case)
-    monkeypatch.setattr(data, "_REFERENCE_CHUNK", 1)
+    monkeypatch.setattr("gpubench.measure.evaluation._CHUNK", 1)
     for name, values in data.real_data(case).expected.items():
         np.testing.assert_allclose(values, whole.expected[name], rtol=1e-12, atol=1e-13)

@@ -65,7 +65,7 @@ def test_an_impossible_tile_gives_way_to_the_default_and_says_why():
 
 @pytest.mark.parametrize(("backend", "dtype"), [("cpu", "float32"), ("cupy", "float32"), ("cupy", "float16")])
 def test_costing_a_space_as_arrays_agrees_with_costing_each_tile(cpu, backend, dtype):
-    pytest.importorskip(f"gpubench.backends.{backend}")
+    pytest.importorskip("numba" if backend == "cpu" else "cuda.core")
     for entry in expand(load_suite("alexnet"), Selection(layers=["conv2", "fc8"], dtypes=[dtype])):
         kernel = kernel_for(backend, entry.case, cpu.info if backend == "cpu" else INFO)
         tiles = TileTable.of(kernel.space(), most=300)
@@ -113,6 +113,7 @@ def test_editing_a_header_changes_the_fingerprint(tmp_path):
 
 
 def test_a_builtin_kernels_fingerprint_covers_its_headers_and_its_lowering():
+    pytest.importorskip("cuda.core")
     kernels = pytest.importorskip("gpubench.backends.cupy").KERNELS
     folders = {path.name for path in kernels["conv"](ENTRIES[0].case, INFO).sources()}
     assert folders == {"backends", "cuda", "cupy"}

@@ -202,3 +202,6 @@ class CtcForward(SoftmaxKernel):
 
 def ctc_kernel(case: Case, device: DeviceInfo) -> Kernel:
     return (CtcForward if case.pass_ == "forward" else SoftmaxKernel)(case, device)
+
+
+KERNELS = {"ctc": ctc_kernel}

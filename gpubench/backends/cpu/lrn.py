@@ -101,3 +101,6 @@ class LrnKernel(CpuKernel):
             beta=op.beta,
         )
         return launcher([self.stage(_normalise(), settings, op.groups * blocks)])
+
+
+KERNELS = {"lrn": LrnKernel}

@@ -217,3 +217,6 @@ class PoolKernel(CpuKernel):
         )
         channels, height = buffers[target].shape[:2]
         return launcher([self.stage(code(), settings, ceil_div(channels * height, tile["z"]))])
+
+
+KERNELS = dict.fromkeys(("max_pool", "avg_pool"), PoolKernel)

@@ -150,3 +150,6 @@ class Recurrence(CpuKernel):
 
 def recurrent_kernel(case: Case, device: DeviceInfo) -> Kernel:
     return (RecurrentWeights if case.pass_ == "coefficient" else Recurrence)(case, device)
+
+
+KERNELS = dict.fromkeys(("lstm", "gru", "rnn"), recurrent_kernel)

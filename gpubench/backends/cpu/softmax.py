@@ -115,3 +115,6 @@ class SoftmaxKernel(CpuKernel):
 
     def bind(self, tile: Tile, buffers: Buffers) -> Launch:
         return launcher([self.softmax_stage(tile, buffers)])
+
+
+KERNELS = {"softmax_loss": SoftmaxKernel}

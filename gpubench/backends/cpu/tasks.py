@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 
 from gpubench.backends import Kernel, Launch, Tile
 from gpubench.backends.cpu.compiled import Compiled
-from gpubench.backends.cpu.slices import sliced
+from gpubench.backends.cpu.slices import shrunk, sliced
 from gpubench.backends.kernel import Build
 from gpubench.backends.product import round_up
 from gpubench.ops import Case
@@ -136,6 +136,10 @@ class CpuKernel(Kernel):
 
     def trial_case(self) -> Case:
         return sliced(self.case)
+
+    def miniature(self) -> Kernel | None:
+        small = self.case if self.trial_case() == self.case else shrunk(self.case)
+        return None if small == self.case else type(self)(small, self.device)
 
     @cached_property
     def threads(self) -> int:

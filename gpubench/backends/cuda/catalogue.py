@@ -1,53 +1,48 @@
-"""Which kernel runs each case. Both GPU backends have the same ones, and differ in the compiler of their programs."""
+"""Gives a GPU backend the kernels that this package's modules list, where it has their programs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 
 from gpubench.backends import Kernel
-from gpubench.backends.cuda.loss import CtcForward, SoftmaxKernel
-from gpubench.backends.cuda.lrn import GpuLrn
-from gpubench.backends.cuda.pool import GpuPool
 from gpubench.backends.cuda.program import Compiler, CudaKernel
-from gpubench.backends.cuda.recurrent import Recurrence, RecurrentWeights
-from gpubench.backends.cuda.simt import SimtProduct
-from gpubench.backends.cuda.sparse import MergeKernel, SparseRowsKernel
-from gpubench.backends.registry import KernelMaker
-from gpubench.backends.sparse import form
+from gpubench.backends.registry import KernelMaker, kernels_in
 from gpubench.devices import DeviceInfo
-from gpubench.ops import DTYPES, Case
+from gpubench.ops import PRECISIONS, Case
 
-_Choice = Callable[[Case], type[CudaKernel]]
+Choice = Callable[[Case], type[CudaKernel]]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """An entry of a module's KERNELS."""
+
+    program: str  # a backend with no source file of this name lacks the op
+    choose: Choice
 
 
 def catalogue(
-    package: str, compiler: Compiler, tensor_cores: type[CudaKernel] | None = None, follows: str | None = None
+    package: str,
+    compiler: Compiler,
+    in_any_dtype: bool = False,
+    replace: Callable[[type[CudaKernel], Case], type[CudaKernel]] = lambda kind, case: kind,
+    follows: str | None = None,
 ) -> dict[str, KernelMaker]:
-    """A backend with a kernel for the tensor cores has pools and LRN for their dtypes too."""
+    """`in_any_dtype` says that the backend's generic programs take every dtype. `replace` swaps in its own kernels."""
 
     @cache
     def own(kind: type[CudaKernel]) -> type[CudaKernel]:
-        dtypes = tuple(DTYPES) if tensor_cores and kind in (GpuPool, GpuLrn) else kind.dtypes
-        return type(
-            kind.__name__, (kind,), {"__module__": package, "compiler": compiler, "dtypes": dtypes, "follows": follows}
-        )
+        dtypes = tuple(PRECISIONS) if in_any_dtype and kind.is_generic else kind.dtypes
+        members = {"__module__": package, "compiler": compiler, "dtypes": dtypes, "follows": follows}
+        return type(kind.__name__, (kind,), members)
 
-    def product(case: Case) -> type[CudaKernel]:
-        if form(case) != "product":
-            return MergeKernel if form(case) == "merge" else SparseRowsKernel
-        return tensor_cores if tensor_cores and case.dtype != "float32" else SimtProduct
-
-    def maker(choose: _Choice) -> KernelMaker:
+    def maker(listed: Listed) -> KernelMaker:
         def make(case: Case, device: DeviceInfo) -> Kernel:
-            return own(choose(case))(case, device)
+            return own(replace(listed.choose(case), case))(case, device)
 
         return make
 
-    choices: dict[tuple[str, ...], _Choice] = {
-        ("conv", "dense", "matmul", "embedding"): product,
-        ("max_pool", "avg_pool"): lambda case: GpuPool,
-        ("lrn",): lambda case: GpuLrn,
-        ("lstm", "gru", "rnn"): lambda case: RecurrentWeights if case.pass_ == "coefficient" else Recurrence,
-        ("softmax_loss",): lambda case: SoftmaxKernel,
-        ("ctc",): lambda case: CtcForward if case.pass_ == "forward" else SoftmaxKernel,
-    }
-    return {name: maker(choose) for names, choose in choices.items() for name in names}
+    programs = {file.stem for file in Path(import_module(package).__path__[0]).iterdir()}
+    return {op: maker(listed) for op, listed in kernels_in(__package__).items() if listed.program in programs}

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpubench.backends import Tile
+from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.program import MAX_ELEMENTS, STATIC_SHARED_BYTES, Call, CudaKernel, Program
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.devices import DeviceInfo
@@ -107,3 +108,9 @@ class CtcForward(SoftmaxKernel):
     def untimed_calls(self) -> list[Call]:
         names = "x", "lengths", "labels", "label_lengths", "decoded", "edit_distance"
         return [self.call(Program("ctc_decode", self.constants, _THREADS), self.constants.batch, *names)]
+
+
+KERNELS = {
+    "softmax_loss": Listed("softmax", lambda case: SoftmaxKernel),
+    "ctc": Listed("ctc_recursion", lambda case: CtcForward if case.pass_ == "forward" else SoftmaxKernel),
+}

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpubench.backends import Tile
+from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.program import Call, CudaKernel, Program
 from gpubench.backends.product import ceil_div
 from gpubench.ops import Lrn
@@ -29,7 +30,7 @@ class LrnConstants(NamedTuple):
 class GpuLrn(CudaKernel):
     """A thread slides over y channels at x positions; z threads make a block."""
 
-    follows_suite = True
+    follows_suite = is_generic = True
 
     def space(self) -> dict[str, list[int]]:
         return {"x": [1, 2, 4, 8], "y": [8, 16, 32, 64, 128, 256], "z": [64, 128, 256]}
@@ -68,3 +69,6 @@ class GpuLrn(CudaKernel):
         c = self._constants(tile)
         tensors = ("x", None, "y") if c.forward else ("x", "dy", "dx")
         return [Call(Program("lrn", c, tile["z"]), (ceil_div(self._threads(c), tile["z"]),), tensors)]
+
+
+KERNELS = {"lrn": Listed("lrn", lambda case: GpuLrn)}

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpubench.backends import Tile
+from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.program import Call, CudaKernel, Program
 from gpubench.backends.product import ceil_div
 from gpubench.ops import MaxPool, Pool
@@ -50,7 +51,7 @@ def _patch_axis(slide: Slide, patch: int, forward: bool) -> PatchAxis:
 class GpuPool(CudaKernel):
     """A thread writes x images of a y by y patch of pixels; z threads make a block."""
 
-    follows_suite = True
+    follows_suite = is_generic = True
 
     def space(self) -> dict[str, list[int]]:
         return {"x": [1, 2, 4, 8], "y": [1, 2, 3, 4, 6], "z": [64, 128, 256]}
@@ -94,3 +95,6 @@ class GpuPool(CudaKernel):
         c = self._constants(tile)
         tensors = (*(("x", "y") if c.forward else ("dy", "dx")), "argmax" if c.maximum else None)
         return [Call(Program("pool", c, tile["z"]), (ceil_div(self._threads(c), tile["z"]),), tensors)]
+
+
+KERNELS = dict.fromkeys(("max_pool", "avg_pool"), Listed("pool", lambda case: GpuPool))

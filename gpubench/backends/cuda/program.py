@@ -118,6 +118,7 @@ class CudaKernel(Kernel):
 
     batch_last = True
     compiler: ClassVar[Compiler]
+    is_generic: ClassVar[bool] = False  # its programs take the dtype as a constant
     # The program whose registers and occupancy are reported; by default the last that is not a helper.
     main_source: ClassVar[str | None] = None
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpubench.backends import Tile
+from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.program import STATIC_SHARED_BYTES, Call, CudaKernel, Program
 from gpubench.backends.cuda.simt import SimtProduct
 from gpubench.backends.product import ceil_div
@@ -163,3 +164,8 @@ class Recurrence(CudaKernel):
         ]
         product = _calls(self._part, self._product, self._product_tile(tile))
         return [*product, *recurrence] if self.is_forward else [*recurrence, *product]
+
+
+KERNELS = dict.fromkeys(
+    ("lstm", "gru", "rnn"), Listed("step", lambda case: RecurrentWeights if case.pass_ == "coefficient" else Recurrence)
+)

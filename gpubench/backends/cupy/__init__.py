@@ -1,7 +1,11 @@
 """Kernels in CUDA C++, compiled by NVRTC and launched through CuPy. The .cu files are the kernels."""
 
-from gpubench.backends.cuda.catalogue import catalogue
-from gpubench.backends.cupy.compiler import compile_program
-from gpubench.backends.cupy.tensor import TensorProduct
+from gpubench.backends.backend import Backend
+from gpubench.backends.registry import kernels_on_demand
 
-KERNELS = catalogue(__name__, compile_program, TensorProduct)
+_MMA = (
+    "The tensor-core kernels use mma.sync, which cannot reach the peak of Hopper or Blackwell; "
+    "on those GPUs the torch backend's time is the fairer one."
+)
+BACKEND = Backend(("cuda",), is_default=True, has_ceilings=True, tensor_core_note=_MMA)
+__getattr__ = kernels_on_demand(__name__)

@@ -98,7 +98,7 @@ class TensorProduct(TiledProduct):
         if not (product.mask or product.sums):
             return [], start
         dy = self.case.tensors[product.right.tensor]
-        rows = dy.shape[1] if product.sums else 1
+        rows = self.case.tensors[product.sums].size if product.sums else 1
         length = dy.size // rows
         vector = min(self._widest, length & -length)
         threads = min(_MASK_THREADS, round_up(ceil_div(length, vector), 32))

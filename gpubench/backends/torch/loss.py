@@ -40,9 +40,7 @@ class TorchCtc(AutogradKernel):
 
     def extra_roundings(self) -> float:
         """In plain log space every frame rounds a number as large as the loss, and the gradient exponentiates it."""
-        frames = self.op.input.longest
-        loss = frames * (1 + math.log(self.op.classes))
-        return 2 * math.sqrt(frames) * (1 if self.case.pass_ == "forward" else loss)
+        return 2 * math.sqrt(self.op.input.longest) * (1 if self.case.pass_ == "forward" else self.op.typical_loss)
 
     def unsupported(self) -> str | None:
         if self.extra_roundings() * 2.0**-24 > _MOST_ERROR:
@@ -54,3 +52,6 @@ class TorchCtc(AutogradKernel):
         # An impossible label's gradient is NaN unless its loss is zeroed too.
         settings = {"blank": self.op.classes - 1, "reduction": "none", "zero_infinity": self.case.pass_ == "gradient"}
         return lambda x: functional.ctc_loss(x.log_softmax(2), labels, *lengths, **settings), []
+
+
+KERNELS = {"softmax_loss": TorchSoftmaxLoss, "ctc": TorchCtc}

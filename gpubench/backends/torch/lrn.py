@@ -28,3 +28,6 @@ class TorchLrn(TorchKernel):
         x = inputs["x"].detach().requires_grad_()
         y = normalised(x)
         return lambda: torch.autograd.grad(y, x, inputs["dy"], retain_graph=True)
+
+
+KERNELS = {"lrn": TorchLrn}

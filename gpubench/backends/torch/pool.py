@@ -51,3 +51,6 @@ class TorchPool(TorchKernel):
             torch.ops.aten.max_pool2d_with_indices_backward.grad_input,
         )
         return lambda: (route(dy, x, *window, [1, 1], op.ceil_mode, indices, grad_input=dx),)
+
+
+KERNELS = dict.fromkeys(("max_pool", "avg_pool"), TorchPool)

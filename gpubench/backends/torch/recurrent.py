@@ -66,3 +66,6 @@ class TorchRecurrent(AutogradKernel):
             return ys[0] if len(ys) == 1 else torch.cat(ys, 2)
 
         return forward, [parameter for module, _ in modules for parameter in module.parameters()]
+
+
+KERNELS = dict.fromkeys(("lstm", "gru", "rnn"), TorchRecurrent)

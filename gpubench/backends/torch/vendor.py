@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpubench.backends import Buffers, Kernel, Launch, Tile
-from gpubench.ops import DTYPES
+from gpubench.ops import PRECISIONS
 
 Tensors = dict[str, Any]
 # Does the pass, and returns its outputs in the order in which the op lists them.
@@ -26,8 +26,8 @@ def _shared(array: Any) -> Any:
 class TorchKernel(Kernel):
     """Its "tile" is PyTorch's own choices, all of which are tried."""
 
-    dtypes: ClassVar[tuple[str, ...]] = tuple(DTYPES)
-    is_vendor = True
+    dtypes: ClassVar[tuple[str, ...]] = tuple(PRECISIONS)
+    is_vendor = is_library = True
 
     @abstractmethod
     def step(self, tile: Tile, inputs: Tensors) -> Step: ...

@@ -11,7 +11,7 @@ from gpubench.runner.tuner.screen import screen
 from gpubench.runner.tuner.state import Tuning
 from gpubench.tuning.cache import Conclusion
 from gpubench.units import tile_text
-from gpubench.worker import Failed, Measured
+from gpubench.worker import Failed, Measured, Skipped
 from gpubench.worker.requests import Confirm, Sampling
 from gpubench.worker.supervisor import attempt
 
@@ -38,6 +38,8 @@ def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -
         if isinstance(outcome, Failed):
             tuning.cache.add(Trial(tile=tile, status=outcome.status, reason=outcome.reason))
             continue
+        if isinstance(outcome, Skipped):
+            break
         if outcome.baseline and outcome.baseline.gain * lab.effort.profile.upset < 1:
             instead = _measure(tuning, outcome.baseline.tile, None, lab, sampling)
             if isinstance(instead, Measured):
@@ -48,7 +50,9 @@ def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -
     return Finding(outcome, tile, "tuned")
 
 
-def _measure(tuning: Tuning, tile: Tile, rival: Tile | None, lab: Lab, sampling: Sampling) -> Measured | Failed:
+def _measure(
+    tuning: Tuning, tile: Tile, rival: Tile | None, lab: Lab, sampling: Sampling
+) -> Measured | Failed | Skipped:
     lab.report(tuning.job, "checking and timing")
     outcome = attempt(lab.worker, Confirm(tuning.job, tile, rival, sampling))
     if rival is not None and isinstance(outcome, Failed) and outcome.status != "wrong":  # the fault may be the rival's
@@ -71,6 +75,8 @@ def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Samplin
     if isinstance(outcome, Failed):
         tuning.cache.add(Trial(tile=earlier.tile, status=outcome.status, reason=outcome.reason))
         return None if tuning.ranked else Finding(outcome, earlier.tile, "tuned")
+    if isinstance(outcome, Skipped):
+        return Finding(outcome)
     profile, baseline = lab.effort.profile, earlier.baseline
     times = sorted([outcome.median_ms, earlier.median_ms or outcome.median_ms])
     # A plugin's speed can depend on what no fingerprint sees, such as a setting or an installed library.

@@ -25,6 +25,7 @@ class _Turn:
     tuning: Tuning
     tiles: list[Tile]
     builds: list[list[PackedBuild]]  # for each tile
+    limit_s: float  # of the budget, when the turn was given
 
 
 def screen(tunings: Sequence[Tuning], lab: Lab) -> None:
@@ -47,7 +48,7 @@ class _Screening:
             # A turn is chosen from the trials before it, so those of its job and its job's leader have to be in.
             while self._queued and (self._is_queued(tuning) or self._tiles_queued() >= self._profile.ahead):
                 self._take(self._queued.popleft())
-            if self._left_s() <= 0:
+            if self._left_s(self._limit_s) <= 0:
                 break
             self._queue(tuning, trials)
         while self._queued:
@@ -83,9 +84,9 @@ class _Screening:
     def _tiles_queued(self) -> int:
         return sum(len(turn.tiles) for turn in self._queued)
 
-    def _left_s(self) -> float:
-        for_races_s = min(sum(self._races_s.values()), self._profile.race_share * self._limit_s)
-        return self._limit_s - for_races_s - self._lab.budget.spent_s
+    def _left_s(self, limit_s: float) -> float:
+        for_races_s = min(sum(self._races_s.values()), self._profile.race_share * limit_s)
+        return limit_s - for_races_s - self._lab.budget.spent_s
 
     def _queue(self, tuning: Tuning, trials: int) -> None:
         lab, count = self._lab, max(min(trials, tuning.most) - len(tuning.trials), len(tuning.to_retry))
@@ -101,18 +102,18 @@ class _Screening:
         if tiles := choose(tuning, tuning.candidates, count, lab.effort.seed):
             # On a CPU the worker compiles for itself, between its trials.
             builds = start_builds(lab.worker, lab.compilers, tuning.screened, tiles) if self._profile.ahead else []
-            self._queued.append(_Turn(tuning, tiles, builds or [[] for _ in tiles]))
+            self._queued.append(_Turn(tuning, tiles, builds or [[] for _ in tiles], self._limit_s))
         else:
             tuning.has_tried_all = True
 
     def _take(self, turn: _Turn) -> None:
         tuning, lab = turn.tuning, self._lab
-        if self._profile.ahead and tuning.job.kernel != "builtin" and self._left_s() > 0:
+        if self._profile.ahead and tuning.job.kernel != "builtin" and self._left_s(turn.limit_s) > 0:
             with suppress(WorkerFailure):  # each tile compiles again in its own trial, where the culprit shows
                 lab.worker.ask(Compile(tuning.screened, tuple(turn.tiles)))
         for tile, builds in zip(turn.tiles, turn.builds, strict=True):
             lab.report(tuning.job, f"tile {len(tuning.trials) + 1}")
-            if (left_s := self._left_s()) <= 0 or not lab.compilers.wait(
+            if (left_s := self._left_s(turn.limit_s)) <= 0 or not lab.compilers.wait(
                 builds, None if math.isinf(left_s) else left_s
             ):
                 return

@@ -1,0 +1,16 @@
+"""Which kernel runs each form of product."""
+
+from gpubench.backends.cuda.catalogue import Listed
+from gpubench.backends.cuda.program import CudaKernel
+from gpubench.backends.cuda.simt import SimtProduct
+from gpubench.backends.cuda.sparse import MergeKernel, SparseRowsKernel
+from gpubench.backends.sparse import form
+from gpubench.ops import Case
+
+
+def _kind(case: Case) -> type[CudaKernel]:
+    kinds: dict[str, type[CudaKernel]] = {"product": SimtProduct, "merge": MergeKernel}
+    return kinds.get(form(case), SparseRowsKernel)
+
+
+KERNELS = dict.fromkeys(("conv", "dense", "matmul", "embedding"), Listed("simt", _kind))

@@ -1,0 +1,42 @@
+"""Seeded values that depend only on a tensor's name, size and format, so that every pass of a layer sees the same."""
+
+import zlib
+
+import numpy as np
+
+from gpubench.ops import DType, Tensor
+from gpubench.threads import spans, thread_map
+
+_FRESH = 1 << 18  # random values that are drawn for a tensor
+_BLOCK = 131071  # a prime, so that no stride of a tensor lines up with it
+_BLOCKS_A_TASK = 16
+
+
+def noise(name: str, tensor: Tensor, dtype: DType, largest_integer: int = 0) -> np.ndarray:
+    """Uniform within the tensor's limit, or non-zero integers up to `largest_integer` either way.
+
+    A large tensor's blocks are copied from random places in one ring of noise, ten times faster than drawing them.
+    The ring holds each value with both signs, so that long sums still cancel.
+    """
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    drawn = generator.random(min(tensor.size, _FRESH), np.float32) - np.float32(0.5)
+    if largest_integer:
+        drawn = np.floor(drawn * np.float32(2 * largest_integer))
+        drawn += drawn >= 0
+    else:
+        # The odd factor fills every bit of the mantissa, so that a kernel which drops some shows it.
+        drawn = dtype.round(drawn * np.float32(2 * 0.9973 * tensor.limit))
+    ring = np.concatenate([drawn, -drawn, drawn[:_BLOCK]]) if tensor.size > _FRESH else drawn
+    if tensor.source == "rectified":
+        ring = np.maximum(ring, 0)
+    if tensor.size <= _FRESH:
+        return ring.reshape(tensor.shape)
+    values, blocks = np.empty(tensor.size, np.float32), spans(tensor.size, _BLOCK)
+    starts = generator.integers(2 * _FRESH, size=len(blocks))
+
+    def fill(numbers: slice) -> None:
+        for block, start in zip(blocks[numbers], starts[numbers], strict=True):
+            values[block] = ring[start : start + block.stop - block.start]
+
+    thread_map(fill, spans(len(blocks), _BLOCKS_A_TASK))
+    return values.reshape(tensor.shape)

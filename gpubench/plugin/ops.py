@@ -1,0 +1,41 @@
+"""Registers a user's op."""
+
+import inspect
+from typing import TypeVar, cast
+
+from gpubench.backends.registry import PLUGIN_KERNELS, baseline_backend
+from gpubench.ops import OPS, PASSES, Op
+from gpubench.plugin.kernels import function_maker, require
+from gpubench.plugin.simple import FormulaOp, TorchOp
+
+SomeOp = TypeVar("SomeOp", bound=type[Op])
+
+_FORMS = {
+    "shapes": 'def shapes(self): return {"x": self.shape, "y": self.shape}',
+    "forward": "def forward(self, x): return ...",
+}
+
+
+def op(kind: SomeOp) -> SomeOp:
+    """Class decorator: suites can then use the op by its `name`."""
+    if not (inspect.isclass(kind) and issubclass(kind, Op)):
+        raise TypeError("@plugin.op goes on a subclass of plugin.TorchOp, plugin.NumpyOp or plugin.Op")
+    fields = cast(type[Op], kind).model_fields
+    if "name" in fields or not isinstance(getattr(kind, "name", None), str):
+        raise ValueError(f'op {kind.__name__} needs the name that suites call it by, with no type: name = "my_op"')
+    if missing := sorted(kind.__abstractmethods__):
+        forms = "; ".join(_FORMS[name] for name in missing if name in _FORMS)
+        hint = f", as in: {forms}" if issubclass(kind, FormulaOp) else ". plugin.TorchOp and NumpyOp need only two"
+        raise ValueError(f"op {kind.__name__} must define {', '.join(missing)}{hint}")
+    if "passes" in fields or isinstance(kind.passes, str):
+        raise ValueError(f'op {kind.__name__}: passes is a tuple with no type, as in: passes = ("forward",)')
+    require("pass", kind.passes, PASSES)
+    if not kind.stands_alone and "input" not in fields:
+        raise ValueError(f"op {kind.__name__} needs the field `input: plugin.Image | plugin.Vector | plugin.Sequences`")
+    if OPS.setdefault(kind.name, kind) is not kind:
+        raise ValueError(f"there is already an op called '{kind.name}'")
+    if issubclass(kind, TorchOp):  # its reference is PyTorch's own way of doing it, and so its baseline
+        maker = function_maker(kind.forward, name="builtin", is_vendor=True, takes_op=True)
+        for pass_ in kind.passes:
+            PLUGIN_KERNELS[baseline_backend(), kind.name, pass_] = {"builtin": maker}
+    return kind
