@@ -58,6 +58,8 @@ def _check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
 def _describe(name: str, got: np.ndarray, expected: np.ndarray, count: int, worst: int, how: str) -> str:
     place = ", ".join(str(int(index)) for index in np.unravel_index(worst, got.shape))
     values = f"{float(got.flat[worst]):.9g} instead of {float(expected.flat[worst]):.9g}"
+    cause = " (the reference itself is NaN: the op's realistic() must keep its inputs where it is defined)"
+    values += cause if np.isnan(expected.flat[worst]) else ""
     return f"{count:,} of {got.size:,} elements of {name} {how}; the worst is {name}[{place}] = {values}"
 
 

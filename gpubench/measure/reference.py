@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from gpubench.files import PACKAGE, digest
 from gpubench.measure.data import Data, chained_data, data_for, exact_inputs, exact_outputs, real_inputs
 from gpubench.measure.ledger import Ledger
@@ -57,7 +59,12 @@ class Reference:
     @cached_property
     def hard_sets(self) -> list[Dataset]:
         case = self.case
-        return [Dataset(hard.name, hard.is_exact, hard) for hard in case.op.hard_data(case.pass_, case.precision)]
+        sets = [Dataset(hard.name, hard.is_exact, hard) for hard in case.op.hard_data(case.pass_, case.precision)]
+        return [one for one in sets if not (one.hard and one.hard.may_overflow) or self._is_in_range(one)]
+
+    def _is_in_range(self, dataset: Dataset) -> bool:
+        most = 2.0 ** (self.case.precision.largest_exponent - 1)
+        return all(bool((np.abs(values) < most).all()) for values in self.data(dataset).expected.values())
 
     def kept(self, what: Hashable, make: Callable[[], Kept]) -> Kept:
         """From the shelf, if an earlier visit to the case left it there."""

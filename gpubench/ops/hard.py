@@ -15,6 +15,8 @@ class HardData:
     change: Callable[[Arrays], Arrays]
     # It starts from the exact check's integers and keeps them so, and the result must be exact.
     is_exact: bool = False
+    # The true result may be out of the output's range, in which case the set is left out.
+    may_overflow: bool = False
 
 
 def scaled(name: str, powers: Mapping[str, int]) -> HardData:

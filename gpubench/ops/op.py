@@ -139,7 +139,7 @@ class Op(Fields, ABC):
     def reads(self, pass_: str) -> tuple[str, ...]: ...
 
     def read_share(self, pass_: str, name: str) -> float | None:
-        """How much of an input the pass reads, if not all of it."""
+        """How much of a tensor the pass touches, if not all of it."""
         return None
 
     def writes(self, pass_: str) -> tuple[str, ...]:

@@ -94,7 +94,9 @@ class Weighted(Op):
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         operands = {"forward": ("x", "w"), "coefficient": ("x", "dy"), "gradient": ("dy", "w")}[pass_]
-        return for_products(*operands, precision.reach_for(self.terms(pass_)), added=["b"] if pass_ == "forward" else [])
+        return for_products(
+            *operands, precision.reach_for(self.terms(pass_)), added=["b"] if pass_ == "forward" else []
+        )
 
     def settled(self, layer: Arrays) -> Arrays:
         """No gradient arrives where the sum is so near zero that either side of the ReLU is right."""

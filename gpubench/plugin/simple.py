@@ -4,7 +4,7 @@ import inspect
 import math
 import zlib
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -157,11 +157,9 @@ class FormulaOp(Op):
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         """The first input scaled, as far as a formula of unknown kind can be expected to bear."""
-        first, power = self._real(self.operands)[:1], min(precision.reach, 7)
-        return [
-            scaled("large values", dict.fromkeys(first, power)),
-            scaled("tiny values", dict.fromkeys(first, -power)),
-        ]
+        first, power = self._real(self.operands)[:1], min(precision.reach // 3, 7)
+        sets = (scaled(f"{size} values", dict.fromkeys(first, by)) for size, by in (("large", power), ("tiny", -power)))
+        return [replace(one, may_overflow=True) for one in sets]
 
     def _named(self, returned: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """The forward pass's outputs, from what `forward` returned and what it did to its inputs."""

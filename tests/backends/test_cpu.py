@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from gpubench.backends import kernel_for
+from gpubench.backends import kernel_for, load_backend
 from gpubench.ops import Case, Conv, Ctc, Matmul
+from gpubench.suite import Selection, expand, load_suite
 from tests.conftest import some
 from tests.shapes import (
     AWKWARD,
@@ -24,6 +25,8 @@ from tests.shapes import (
 )
 def test_any_shape_is_right_at_its_default_tile_and_a_random_one(cpu, op, monkeypatch):
     monkeypatch.setattr("gpubench.backends.cpu.tasks._GRAIN", 1)  # or these would all run on one thread
+    if op.name not in load_backend("cpu"):
+        pytest.skip(f"the CPU has no {op.name}")
     for case in cases(op):
         kernel = kernel_for("cpu", case, cpu.info)
         for tile in (kernel.default_tile({}), random_tile(kernel, repr(case))):
@@ -58,3 +61,12 @@ def test_a_sparse_gradient_leaves_absent_features_untouched(device, request):
     dw = device.download(Bench(device, kernel, Reference(case)).bind(kernel.default_tile({})).arrays["dw"])
     written = np.flatnonzero(~np.isnan(dw).all(1))
     assert written.tolist() == np.unique(case.op.integers()["x_indices"]).tolist() != list(range(len(dw)))
+
+
+@pytest.mark.parametrize("layer", ["conv2", "pool5", "fc7"])
+def test_a_large_case_has_its_hard_data_on_a_miniature_with_the_same_window(cpu, layer):
+    for entry in expand(load_suite("alexnet"), Selection(layers=[layer], batches=[512])):
+        kernel = kernel_for("cpu", entry.case, cpu.info)
+        small, kept = kernel.miniature(), entry.case.shape.keys() - {"input", "batch", "filters", "units"}
+        assert small.case.bytes < 5e6 and all(small.case.shape[name] == entry.case.shape[name] for name in kept)
+        assert assert_right(cpu, small, kernel.default_tile({})).hard_data

@@ -1,7 +1,10 @@
+from importlib.util import find_spec
+
 import pytest
 
-from gpubench.backends import kernel_for
-from gpubench.ops import Case, Conv, Ctc
+from gpubench.backends import default_backends, kernel_for, load_backend
+from gpubench.devices import DeviceInfo
+from gpubench.ops import PRECISIONS, Case, Conv, Ctc
 from gpubench.suite import expand, load_suite
 from tests.conftest import some
 from tests.shapes import (
@@ -20,6 +23,8 @@ pytestmark = pytest.mark.gpu
 
 
 def check(gpu, backend, op, dtype, default=True, random=True):
+    if op.name not in load_backend(backend):
+        pytest.skip(f"{backend} has no {op.name}")
     for case in cases(op, dtype):
         kernel = kernel_for(backend, case, gpu.info)
         if reason := kernel.unsupported():
@@ -28,7 +33,7 @@ def check(gpu, backend, op, dtype, default=True, random=True):
             assert_right(gpu, kernel, tile)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "tf32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize("name", AWKWARD)
 def test_cupy_is_right_on_awkward_shapes(gpu, name, dtype):
     check(gpu, "cupy", AWKWARD[name], dtype, random=dtype == "float32")
@@ -99,3 +104,27 @@ def test_split_k_is_right_in_every_pass(gpu, backend, dtype):
         tile = kernel.default_tile({"waves": 4})
         assert kernel.split(kernel.geometry(tile), 4)[0] > 1
         assert_right(gpu, kernel, tile)
+
+
+def _reduced():
+    """Each sequence or sparse example in each further dtype that a GPU backend claims for it."""
+    if not find_spec("cupy"):
+        return []
+    device = DeviceInfo(kind="cuda", name="any", architecture="sm_80")
+    return [
+        pytest.param(backend, case, id=f"{backend}-{name}-{case.pass_}-{dtype}")
+        for backend in default_backends("cuda")
+        for name, op in WORKLOADS.items()
+        if op.name in load_backend(backend)
+        for dtype in sorted(PRECISIONS.keys() - {"float32"})
+        for case in cases(op, dtype)
+        if dtype in kernel_for(backend, case, device).dtypes
+    ]
+
+
+@pytest.mark.parametrize(("backend", "case"), _reduced())
+def test_every_other_dtype_that_a_backend_claims_is_right(gpu, backend, case):
+    kernel = kernel_for(backend, case, gpu.info)
+    if reason := kernel.unsupported():
+        pytest.skip(reason)
+    assert_right(gpu, kernel, kernel.default_tile({}))

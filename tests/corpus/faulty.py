@@ -7,7 +7,19 @@ import numpy as np
 from gpubench.ops import DTYPES
 from gpubench.ops.window import taps
 from tests.corpus import collector
-from tests.corpus.layers import AVG_POOL, DENSE, EMBEDDING, LRN, LSTM, MATMUL, MAX_POOL, SOFTMAX, lstm, max_pool, softmax
+from tests.corpus.layers import (
+    AVG_POOL,
+    DENSE,
+    EMBEDDING,
+    LRN,
+    LSTM,
+    MATMUL,
+    MAX_POOL,
+    SOFTMAX,
+    lstm,
+    max_pool,
+    softmax,
+)
 
 FAULTY, binding, launching = collector()
 STALE = "in bind or in an earlier launch"

@@ -3,10 +3,21 @@
 import numpy as np
 import pytest
 
-
 from tests.corpus import collector
-from tests.corpus.layers import CONV, CTC, EMBEDDING, LRN, LSTM, MATMUL, MAX_POOL, SOFTMAX
-from tests.corpus.layers import lstm, max_pool, softmax, winograd
+from tests.corpus.layers import (
+    CONV,
+    CTC,
+    EMBEDDING,
+    LRN,
+    LSTM,
+    MATMUL,
+    MAX_POOL,
+    SOFTMAX,
+    lstm,
+    max_pool,
+    softmax,
+    winograd,
+)
 
 RIGHT, binding, launching = collector()
 INEXACT, _, inexact = collector()

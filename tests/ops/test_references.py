@@ -1,9 +1,13 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
+from gpubench import ops
 from gpubench.measure import data
-from gpubench.ops import AvgPool, Case, Conv, Dense, Lrn, Matmul, MaxPool
-from tests.shapes import AWKWARD, image, random_op
+from gpubench.ops import AvgPool, Case, Conv, MaxPool
+from tests.examples import images
+from tests.shapes import AWKWARD, WORKLOADS, cases, image, random_op
 
 OPS = [*AWKWARD.values(), *map(random_op, range(64))]
 
@@ -34,26 +38,6 @@ def test_gradients_match_finite_differences(op):
         assert (gradient * step).sum() == pytest.approx(expected, abs=1e-5 * np.abs(gradient * step).sum() + 1e-18)
 
 
-def pytorch_forward(torch, op, t):
-    functional = torch.nn.functional
-    if isinstance(op, Matmul):
-        return (t["x"].mT if op.transpose_a else t["x"]) @ (t["w"].mT if op.transpose_b else t["w"])
-    if isinstance(op, Lrn):
-        parts = t["x"].chunk(op.groups, 1)
-        return torch.cat([functional.local_response_norm(part, op.size, op.alpha, op.beta, op.k) for part in parts], 1)
-    if isinstance(op, Dense):
-        y = functional.linear(t["x"], t["w"], t.get("b"))
-    elif isinstance(op, Conv):
-        padded = functional.pad(t["x"], (*op.padding[1], *op.padding[0]))
-        y = functional.conv2d(padded, t["w"], t.get("b"), op.stride, 0, op.dilation, op.groups)
-    else:
-        window = op.kernel, op.stride, (op.padding[0][0], op.padding[1][0])
-        if isinstance(op, MaxPool):
-            return functional.max_pool2d(t["x"], *window, ceil_mode=op.ceil_mode)
-        return functional.avg_pool2d(t["x"], *window, op.ceil_mode, count_include_pad=False)
-    return y.relu() if op.relu else y
-
-
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_references_match_pytorch(op):
     torch = pytest.importorskip("torch")
@@ -63,7 +47,7 @@ def test_references_match_pytorch(op):
         op = type(op).model_validate(dict(op) | {"padding": margins, "input": larger})
     values = layer(op)
     tensors = {name: torch.tensor(values[name], requires_grad=True) for name in op.reads("forward")}
-    y = pytorch_forward(torch, op, tensors)
+    y = images.pytorch(torch, op, tensors)
     y.backward(torch.tensor(values["dy"]))
     np.testing.assert_allclose(values["y"], y.detach(), rtol=1e-10, atol=1e-12)
     for name, gradient in gradients(op, values).items():
@@ -82,10 +66,31 @@ def test_useful_flops_leave_out_the_padding():
     assert op.useful_flops("forward") == 2 * op.reference("forward", ones)["y"].sum() < op.flops("forward")
 
 
-@pytest.mark.parametrize("pass_", Conv.passes)
-def test_working_through_the_batch_in_chunks_changes_nothing(pass_, monkeypatch):
-    case = Case(AWKWARD["conv-strided"], pass_)
-    whole = data.real_data(case)
-    monkeypatch.setattr("gpubench.measure.evaluation._CHUNK", 1)
-    for name, values in data.real_data(case).expected.items():
-        np.testing.assert_allclose(values, whole.expected[name], rtol=1e-12, atol=1e-13)
+def test_every_op_has_examples():
+    assert {op.name for op in (AWKWARD | WORKLOADS).values()} >= {
+        name for name, kind in ops.OPS.items() if kind.__module__.startswith("gpubench.")
+    }
+
+
+@pytest.mark.parametrize("op", [*AWKWARD.values(), *WORKLOADS.values()], ids=lambda op: op.name)
+def test_no_op_changes_with_the_size_of_its_chunks(op, monkeypatch):
+    for case in cases(op):
+        whole = data.real_data(case)
+        with monkeypatch.context() as patch:
+            patch.setattr("gpubench.measure.evaluation._CHUNK", 1)
+            patch.setattr("gpubench.ops.conv._WINDOW_ELEMENTS", 1)
+            patch.setattr("gpubench.ops.conv._LEAST_PIXELS", 3)
+            parts = data.real_data(case)
+        for name, values in whole.expected.items():
+            np.testing.assert_allclose(parts.expected[name], values, rtol=1e-12, atol=1e-13)
+        for name, values in whole.magnitudes.items():
+            np.testing.assert_allclose(parts.magnitudes[name], values, rtol=1e-5)
+
+
+def test_a_wide_window_on_one_large_image_takes_little_memory():
+    case = Case(Conv(input=image(16, 128, 128), batch=1, filters=1, kernel=9, padding=4), "forward")
+    tracemalloc.start()
+    data.real_data(case)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 8 * 16 * 128 * 128 * 81 / 8

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from gpubench.measure.data import real_data, seeded
-from gpubench.ops import Case, Ctc, Dense, Embedding, Matmul, Recurrent, SoftmaxLoss
+from gpubench.ops import Case, Ctc, SoftmaxLoss
 from gpubench.ops.ctc import edit_distance
+from tests.examples import modules, workloads
 from tests.shapes import WORKLOADS, random_workload, sequences
 
 OPS = [*WORKLOADS.values(), *map(random_workload, range(48))]
@@ -23,40 +24,9 @@ def all_passes(op, values):
     return values
 
 
-def pytorch_recurrent(torch, op, t):
-    rnn = torch.nn.utils.rnn
-    layer = getattr(torch.nn, op.name.upper())(op.features, op.units, bidirectional=True).double()
-    # A lone direction is one half of PyTorch's two-direction layer.
-    weights = {
-        f"{kind}_{part}_l0{suffix}": t[f"{kind[0]}_{part}"].chunk(len(op.reversals))[side]
-        for kind in ("weight", "bias")
-        for part in ("ih", "hh")
-        for side, suffix in ((0, ""), (-1, "_reverse"))
-    }
-    packed = rnn.pack_padded_sequence(t["x"], t["lengths"], enforce_sorted=False)
-    y = rnn.pad_packed_sequence(torch.func.functional_call(layer, weights, (packed,))[0], total_length=op.input.steps)[
-        0
-    ]
-    return y if op.direction == "both" else y.chunk(2, 2)[op.direction == "reverse"]
-
-
-def pytorch_forward(torch, op, t):
-    functional = torch.nn.functional
-    if isinstance(op, Recurrent):
-        return pytorch_recurrent(torch, op, t)
-    if isinstance(op, Matmul):
-        return t["x"] @ t["w"]
-    if isinstance(op, Dense):
-        y = functional.linear(t["x"], t["w"], t.get("b"))
-        return y.relu() if op.relu else y
-    if isinstance(op, Ctc):
-        given = t["x"].log_softmax(2), t["labels"].long(), t["lengths"].long(), t["label_lengths"].long()
-        impossible = functional.ctc_loss(*given, op.classes - 1, "none").isinf()
-        return functional.ctc_loss(*given, op.classes - 1, "none", True) + torch.where(impossible, torch.inf, 0)
-    live = torch.arange(op.sequences.steps)[:, None] < t["lengths"] if op.sequences else 1
-    if isinstance(op, Embedding):
-        return functional.embedding(t["x"], t["w"]) * live[..., None]
-    return functional.cross_entropy(t["x"].movedim(-1, 1), t["labels"].long(), reduction="none") * live
+def pytorch_forward(torch, op, tensors):
+    home = next((module for module in modules() if op in module.EXAMPLES.values()), workloads)
+    return home.pytorch(torch, op, tensors)
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
