@@ -17,7 +17,7 @@ GPU_DEPS := $(VENV)/.$(or $(CUDA),cuda13) $(VENV)/.sass
 TORCH    ?= $(if $(filter cuda12,$(CUDA)),"torch<2.11","torch>=2.11")
 PYTEST   := $(BIN)/python -m pytest -q
 
-.PHONY: run test test-gpu lint bench nightly gpu-check clean
+.PHONY: run test test-gpu lint bench nightly ab gpu-check clean
 .NOTPARALLEL:
 
 run: $(VENV)/.$(or $(CUDA),base)
@@ -52,7 +52,10 @@ $(BENCH)/.ready: pyproject.toml
 
 # Runs the suite into HISTORY, writes the reports to REPORTS, and fails if the gate does.
 nightly: $(VENV)/.$(or $(CUDA),base)
-	GPUBENCH=$(BIN)/gpubench scripts/nightly.sh "$(SUITE)" "$(HISTORY)" "$(REPORTS)" $(ARGS)
+	$(BIN)/gpubench nightly "$(SUITE)" --history "$(HISTORY)" --reports "$(REPORTS)" $(ARGS)
+
+ab: $(VENV)/.$(or $(CUDA),base)
+	$(BIN)/gpubench ab "$(SUITE)" $(ARGS)
 
 # Installs nothing. STEPS chooses among: doctor tests run tensor-cores pytorch energy ncu sanitizer
 gpu-check:

@@ -1,30 +1,28 @@
-"""Reads a text file however it was saved: with a BOM, in UTF-16, or with any line ending."""
+"""Reads a text file however it was saved, and says which text is fit to be shown."""
 
-import codecs
+import re
 from pathlib import Path
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-def _encoding(content: bytes) -> str:
-    if marked := [name for mark, name in _MARKS.items() if content.startswith(mark)]:
-        return marked[0]
-    # Text has no NUL, so one beside the first character is the other half of a UTF-16 unit.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(b"\0", 0, 2), "utf-8-sig")
+# What editors and spreadsheets save. Among all encodings, a short file's would be a guess.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# What a terminal would obey, what reorders or breaks a line, and what XML cannot hold.
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def read_text(path: Path, most_bytes: int) -> str:
     """With \\n for every line ending. ValueError if the file is too large or is not text."""
+    from charset_normalizer import from_bytes
+
     with path.open("rb") as file:
         content = file.read(most_bytes + 1)
     if len(content) > most_bytes:
         raise ValueError(f"the file is over the limit of {most_bytes // 10**6} MB")
-    encoding = _encoding(content)
-    try:
-        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"line {line} is not {encoding.removesuffix('-sig').upper()} text; save the file as UTF-8"
-        ) from None
+    text = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if text is None:
+        raise ValueError("it is not text; save the file as UTF-8")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def printable(text: str) -> str:
+    """Files come from other machines, so their text must not carry terminal escapes, or break XML."""
+    return CONTROLS.sub(" ", text)

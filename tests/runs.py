@@ -16,11 +16,11 @@ def case(index, ms, **changes):
     } | changes  # fmt: skip
 
 
-def made_up(day, cases, device="Card A", **changes):
+def made_up(day, cases, device="Card A", hardware=(), **changes):
     """`cases` are times, or whole cases."""
     fields = {
         "id": f"run{day}", "started": DAY_ONE + timedelta(days=day), "complete": True, "suite": {"name": "net"},
-        "machine": {"name": f"runner-{day}"}, "device": {"kind": "cuda", "name": device},
+        "machine": {"name": f"runner-{day}"}, "device": {"kind": "cuda", "name": device} | dict(hardware),
         "software": {"driver": "580", "commit": f"c{day:07}"}, "ceilings": {"copy": 1000, "float32": 10000},
         "cases": [one if isinstance(one, dict) else case(index, one) for index, one in enumerate(cases)],
     }  # fmt: skip

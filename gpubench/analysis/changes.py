@@ -7,12 +7,15 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpubench.analysis.judgement import run_to_run_noise
-
 LEAST_CHANGE = 0.03
 _LEAST_RUNS = 2  # at a level
 _NEAR = 6  # runs on either side in the local test, which finds a short episode inside a long history
 _DEVIATIONS = 6.0
+
+
+def _run_to_run_noise(logarithms: np.ndarray) -> float:
+    """A standard deviation from the steps between neighbouring runs, which neither a jump nor a drift inflates."""
+    return float(np.quantile(np.abs(np.diff(logarithms)), 0.6)) / (0.8416 * math.sqrt(2))
 
 
 def _best_split(values: np.ndarray) -> tuple[int, float]:
@@ -33,7 +36,7 @@ def change_points(times: Sequence[float] | np.ndarray, least_change: float = LEA
     logarithms, least = np.log(np.asarray(times, float)), math.log1p(least_change)
     if len(logarithms) < 3 * _LEAST_RUNS:
         return []
-    noise = max(run_to_run_noise(logarithms), least / 10)
+    noise = max(_run_to_run_noise(logarithms), least / 10)
     smooth = np.median(sliding_window_view(np.pad(logarithms, 1, "reflect"), 3), axis=1)
     cuts, pending = [0, len(smooth)], [(0, len(smooth))]
     while pending:

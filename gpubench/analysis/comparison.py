@@ -2,19 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
 from gpubench.analysis.sides import Reading, Side, load_sides
 from gpubench.errors import InputError
-from gpubench.results.frames import JOINT
+from gpubench.results import FAILED
 from gpubench.results.store import Source
+from gpubench.results.weights import JOINT
 
 THRESHOLD = 0.03
 COMPARED = ("faster", "slower", "same", "unclear")
+
+Name = TypeVar("Name")
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,16 @@ def compare_sides(sides: Sequence[Side], best: bool, threshold: float) -> Compar
     kernels = [{(reading.case.backend, reading.case.kernel_key) for reading in side} for side in readings]
     # A CPU and a GPU have no backend in common, apart from the vendor's.
     best = best or not set.intersection(*kernels) or len({side.latest.device.kind for side in sides}) > 1
-    tables = [_by_identity(side, best) for side in readings]
+    tables = [_fastest(side, lambda reading: _identity(reading, best)) for side in readings]
     # The base's layers are the step. Equal layers are one case, counted for each.
-    slots = {(reading.case.layer, _identity(reading, best)): reading.case for reading in readings[0]}
+    slots = _fastest(readings[0], lambda reading: (reading.case.layer, _identity(reading, best)))
     named = {identity for _, identity in slots}
     for table in tables[1:]:
-        slots |= {(one.case.layer, identity): one.case for identity, one in table.items() if identity not in named}
+        slots |= {(one.case.layer, identity): one for identity, one in table.items() if identity not in named}
         named |= set(table)
     rows = []
-    for number, ((layer, identity), case) in enumerate(slots.items()):
+    for number, ((layer, identity), slot) in enumerate(slots.items()):
+        case = slot.case
         found = [table.get(identity) for table in tables]
         facts = {
             "layer": layer,
@@ -53,7 +57,7 @@ def compare_sides(sides: Sequence[Side], best: bool, threshold: float) -> Compar
             "dtype": case.dtype,
             "batch": case.batch,
             "case": number,
-            "repeat": 0 if case.variant_of or (case.pass_ == "gradient" and JOINT in case.flags) else case.repeat,
+            "repeat": slot.weight,
         }
         facts |= {"backend": "best", "kernel": "builtin"} if best else {"backend": case.backend, "kernel": case.kernel}
         pairs = [
@@ -76,17 +80,17 @@ def _rank(reading: Reading) -> tuple[bool, bool, float]:
     return not reading.median_ms, JOINT in reading.case.flags, reading.median_ms or 0
 
 
-def _by_identity(readings: list[Reading], best: bool) -> dict[tuple[str, ...], Reading]:
-    table: dict[tuple[str, ...], Reading] = {}
+def _fastest(readings: list[Reading], name_of: Callable[[Reading], Name]) -> dict[Name, Reading]:
+    table: dict[Name, Reading] = {}
     for reading in readings:
-        held = table.setdefault(_identity(reading, best), reading)
-        if _rank(reading) < _rank(held):
-            table[_identity(reading, best)] = reading
+        if _rank(reading) < _rank(table.setdefault(name_of(reading), reading)):
+            table[name_of(reading)] = reading
     return table
 
 
 def _pair(base: Reading | None, other: Reading | None, base_side: Side, side: Side, threshold: float) -> dict[str, Any]:
     row: dict[str, Any] = dict.fromkeys(("speedup", "low", "high", "ratio"), math.nan) | {"note": ""}
+    row["other_failed"] = other is not None and other.case.status in FAILED
     for prefix, reading in (("base", base), ("other", other)):
         case = reading.case if reading else None
         row |= {

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gpubench.results.table import Row
 from gpubench.units import tile_text
 
 
@@ -10,10 +11,14 @@ def short_commit(software: Mapping[str, Any]) -> str:
     return str(software.get("commit") or "")[:8]
 
 
-def coinciding(before: Mapping[str, Any], after: Mapping[str, Any], tiles: tuple[Any, Any]) -> list[str]:
-    """Changes of tile, driver and libraries between two runs. The commit changes too often to be one."""
-    changes = [f"tile {tile_text(tiles[0])} -> {tile_text(tiles[1])}"] if tiles[0] != tiles[1] else []
-    names = [
-        name for name in {**before, **after} if name not in ("commit", "dirty") and before.get(name) != after.get(name)
-    ]
-    return changes + [f"{name} {before.get(name) or 'none'} -> {after.get(name) or 'none'}" for name in names]
+def commit_range(before: Row, after: Row) -> str:
+    """As git takes it: the cause is after the first, and no later than the second."""
+    first, second = short_commit(before.run.software), short_commit(after.run.software)
+    return f"{first}..{second}" if first and second and first != second else ""
+
+
+def coinciding(before: Row, after: Row) -> list[str]:
+    """Changes of timing, tile, hardware, driver and libraries. The commit changes too often to be one."""
+    old, new = ({"timing": row.key.method, "tile": tile_text(row.tile)} | row.run.setup for row in (before, after))
+    names = [name for name in old | new if name not in ("commit", "dirty") and old.get(name) != new.get(name)]
+    return [f"{name} {old.get(name) or 'none'} -> {new.get(name) or 'none'}" for name in names]

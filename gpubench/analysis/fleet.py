@@ -3,17 +3,57 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
-from gpubench.analysis.sides import POOLED_RUNS, grouped
-from gpubench.results.digests import Digest, Key
+from gpubench.analysis.sides import current_rows, grouped, pooled_times
+from gpubench.results import FAILED
+from gpubench.results.table import Key, Row, RunFacts, runs_in
+from gpubench.results.weights import JOINT
 
 LEAST_OUTLIER = 0.05
 _DEVIATIONS = 4.0
 _TROUBLE = ("throttled", "shared", "noisy")
+
+
+@dataclass(frozen=True)
+class CardRuns:
+    """One device's runs, each as its rows, from the oldest on."""
+
+    runs: list[list[Row]]
+
+    @property
+    def latest(self) -> RunFacts:
+        return self.runs[-1][0].run
+
+    @property
+    def failed(self) -> int:
+        return sum(row.status in FAILED for row in self.runs[-1])
+
+    @property
+    def conditions(self) -> list[str]:
+        return [flag for flag in _TROUBLE if any(flag in row.flags for row in self.runs[-1])]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return current_rows(self.runs)
+
+    @cached_property
+    def medians(self) -> dict[Key, float]:
+        times = pooled_times(self.runs)
+        return {row.key: statistics.median(times[row.key]) for row in self.rows if row.key in times}
+
+    def step_ms(self, common: set[str]) -> float:
+        """The sum of that work, each at its fastest backend."""
+        fastest = _fastest(self.medians, {row.key for row in self.rows if JOINT in row.flags})
+        if not common or not common <= fastest.keys():
+            return math.nan
+        chosen = {fastest[work] for work in common}
+        return sum(self.medians[row.key] * row.weight for row in self.rows if row.key in chosen)
 
 
 @dataclass(frozen=True)
@@ -22,7 +62,7 @@ class Standing:
 
     name: str
     device: str
-    latest: Digest
+    card: CardRuns
     step_ms: float  # of the work that every kind of device has
     relative: float  # its times over its kind's medians, as a geometric mean
     worst: tuple[Key, float] | None  # the case where that ratio is highest
@@ -30,12 +70,8 @@ class Standing:
 
     @property
     def troubles(self) -> list[str]:
-        latest = self.latest
-        return [f"{latest.failed} failed cases"] * bool(latest.failed) + ["incomplete"] * (not latest.complete)
-
-    @property
-    def conditions(self) -> list[str]:
-        return [flag for flag in _TROUBLE if flag in self.latest.flags]
+        card = self.card
+        return [f"{card.failed} failed cases"] * bool(card.failed) + ["incomplete"] * (not card.latest.complete)
 
 
 @dataclass(frozen=True)
@@ -46,23 +82,15 @@ class Kind:
     shared: int
 
 
-def cards_of(sources: list[Iterable[Digest]]) -> dict[str, list[Digest]]:
-    """Sides, each with its runs from the oldest on. A lone folder is a fleet, with a side for each card."""
-    timed = [sorted((d for d in digests if d.times or d.failed), key=lambda d: d.visit.started) for digests in sources]
-    return grouped(
-        timed, lambda digest: (digest.card, digest.origin, (digest.visit.id, digest.visit.started)), len(sources) == 1
-    )
+def cards_of(tables: Sequence[pd.DataFrame]) -> dict[str, CardRuns]:
+    """A lone folder is a fleet, with a side for each card."""
 
+    def is_timed(rows: list[Row]) -> bool:
+        return any(not math.isnan(row.median_ms) or row.status in FAILED for row in rows)
 
-def _medians(runs: list[Digest]) -> dict[Key, float]:
-    times: dict[Key, list[float]] = defaultdict(list)
-    for run in runs:
-        for key, (_, ms, _) in run.times.items():
-            times[key].append(ms)
-    return {
-        key: series[0] if len(series) == 1 else statistics.median(series[-POOLED_RUNS:])
-        for key, series in times.items()
-    }
+    sources = [list(filter(is_timed, runs_in(table))) for table in tables]
+    sides = grouped(sources, lambda rows: (rows[0].run.card, rows[0].run.origin, rows[0].run), len(tables) == 1)
+    return {name: CardRuns(runs) for name, runs in sides.items()}
 
 
 def _limit(scores: np.ndarray, threshold: float) -> float:
@@ -72,9 +100,9 @@ def _limit(scores: np.ndarray, threshold: float) -> float:
 
 
 def _standings(
-    device: str, cards: dict[str, list[Digest]], threshold: float, common: set[str]
+    device: str, cards: dict[str, CardRuns], threshold: float, common: set[str]
 ) -> tuple[list[Standing], dict[Key, float]]:
-    medians = [_medians(runs) for runs in cards.values()]
+    medians = [card.medians for card in cards.values()]
     keys = [key for key, count in Counter(key for each in medians for key in each).items() if 2 * count > len(medians)]
     logs = np.log([[each.get(key, math.nan) for key in keys] for each in medians])
     # Of two devices, the faster is taken as the sound one.
@@ -89,47 +117,41 @@ def _standings(
     # Slow memory shows in only some of the cases.
     part_limit = float(np.median(parts[has_cases])) + 2 * _limit(parts[has_cases], threshold) if keys else 0.0
     standings = []
-    for (name, runs), each, score, part, row in zip(cards.items(), medians, scores, parts, excess, strict=True):
+    for (name, card), score, part, row in zip(cards.items(), scores, parts, excess, strict=True):
         verdict = "slow" if score > limit else "fast" if score < -limit else "typical"
         verdict = "slow in part" if verdict == "typical" and part > part_limit and len(keys) >= 10 else verdict
         verdict = "alone" if len(cards) == 1 else "unmatched" if math.isnan(score) else verdict
         worst = None if math.isnan(score) else (keys[int(np.nanargmax(row))], math.exp(np.nanmax(row)))
-        standings.append(
-            Standing(name, device, runs[-1], _step_ms(each, runs[-1], common), math.exp(score), worst, verdict)
-        )
+        standings.append(Standing(name, device, card, card.step_ms(common), math.exp(score), worst, verdict))
     return standings, dict(zip(keys, np.exp(typical).tolist(), strict=True))
 
 
-def _fastest(times: dict[Key, float]) -> dict[str, Key]:
-    return {key.work: key for key in sorted(times, key=times.__getitem__, reverse=True)}
+def _fastest(times: dict[Key, float], joint: Collection[Key] = ()) -> dict[str, Key]:
+    """A joint backward pass is the time of two cases, so it stands in only where there is no other."""
+    return {key.work: key for key in sorted(times, key=lambda key: (key in joint, times[key]), reverse=True)}
 
 
-def _step_ms(times: dict[Key, float], latest: Digest, common: set[str]) -> float:
-    fastest = _fastest(times)
-    if not common or not common <= fastest.keys():
-        return math.nan
-    return sum(times[fastest[work]] * latest.counts.get(fastest[work], 1) for work in common)
-
-
-def _usual_work(cards: dict[str, list[Digest]]) -> set[str]:
-    counts = Counter(work for runs in cards.values() for work in {key.work for run in runs for key in run.times})
+def _usual_work(cards: dict[str, CardRuns]) -> set[str]:
+    counts = Counter(work for card in cards.values() for work in {key.work for key in card.medians})
     return {work for work, count in counts.items() if 2 * count > len(cards)}
 
 
-def survey(cards: dict[str, list[Digest]], threshold: float) -> list[Kind]:
-    by_device: dict[str, dict[str, list[Digest]]] = defaultdict(dict)
-    sizes = Counter(device for device, _ in {(runs[-1].card.station.device, runs[-1].units) for runs in cards.values()})
-    for name, runs in cards.items():
-        latest, device = runs[-1], runs[-1].card.station.device
-        if sizes[device] > 1:  # such as one model of CPU in machines of two sizes
-            device += f", {latest.units} {'SMs' if latest.visit.kind == 'cuda' else 'threads'}"
-        by_device[device][name] = runs
+def survey(cards: dict[str, CardRuns], threshold: float) -> list[Kind]:
+    by_device: dict[str, dict[str, CardRuns]] = defaultdict(dict)
+    sizes = Counter(
+        name for name, _ in {(card.latest.device.name, card.latest.device.units) for card in cards.values()}
+    )
+    for name, card in cards.items():
+        info = card.latest.device
+        size = f", {info.units} {'SMs' if info.kind == 'cuda' else 'threads'}"
+        # One model of CPU may be in machines of two sizes.
+        by_device[info.name + size * (sizes[info.name] > 1)][name] = card
     kinds: list[Kind] = []
     common = set.intersection(*map(_usual_work, by_device.values())) if by_device else set()
     for device, own in by_device.items():
         standings, typical = _standings(device, own, threshold, common)
         best = {work: (typical[key], key.flush) for work, key in _fastest(typical).items()}
-        kind = standings[0].latest.visit.kind
+        kind = standings[0].card.latest.device.kind
         if not kinds:
             base, base_kind = best, kind
         # Flushed and warm times of two GPUs are never compared.

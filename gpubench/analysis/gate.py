@@ -1,18 +1,27 @@
-"""Judges a run against its station's history."""
+"""Judges a run's cases and whole steps against its station's history."""
 
+import math
+import statistics
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from gpubench.analysis.differences import coinciding, short_commit
-from gpubench.analysis.judgement import THRESHOLD, Judgement, judge_against_best
-from gpubench.analysis.unsteady import allowing_for_neighbours, is_unsteady
-from gpubench.results import FAILED, CaseResult, Run
+from gpubench.analysis.differences import coinciding, commit_range
+from gpubench.analysis.judgement import THRESHOLD, Judgement, judge
+from gpubench.results import FAILED, Run
 from gpubench.results.acceptance import Acceptance
-from gpubench.results.history import Key, Series, Station
+from gpubench.results.history import Key, Series
+from gpubench.results.table import Row, RunFacts, rows_of
 
 FAILING = ("regression", "vanished", *FAILED)
+# A smaller change is within what events and clocks resolve, and what a launch varies by, whatever its share.
+FLOOR_MS = 0.001
+_DISTURBED = frozenset(("shared", "throttled"))
+
+# When a case was last accepted, and at what time; None for one that was accepted as gone.
+Accepted = Mapping[Key, tuple[datetime, float | None]]
 
 
 @dataclass(frozen=True)
@@ -32,16 +41,8 @@ class Finding:
 
     @property
     def suspect(self) -> bool:
-        """Slower in the latest measurement, whether or not another agrees."""
+        """Slower in the latest measurement, whether or not enough others agree."""
         return self.judgement is not None and (self.judgement.suspect or self.verdict == "regression")
-
-
-@dataclass(frozen=True)
-class _Rule:
-    threshold: float
-    cases: int
-    patient: bool
-    unsteady: bool
 
 
 def gate(
@@ -49,102 +50,141 @@ def gate(
     history: Mapping[Key, Series],
     acceptances: Sequence[Acceptance] = (),
     threshold: float = THRESHOLD,
-    remeasured: Sequence[CaseResult] = (),
-    confirming: bool = False,
+    remeasured: Sequence[Run] = (),
 ) -> list[Finding]:
     """A finding for each distinct case of the run, and each that it should have had.
 
-    `history` is of earlier runs. Of a case's `remeasured` results, the last is its second measurement.
-    `confirming` says that suspects are measured again and again, which on a CPU outlasts a neighbour's disturbance.
+    `history` is of earlier runs. `remeasured` are later measurements of some of its cases.
     """
-    on_cpu = run.device.kind == "cpu"
-    unsteady = on_cpu and not confirming and is_unsteady(series.times_ms for series in history.values())
-    rule = _Rule(threshold, len({Key.of(case) for case in run.cases}), unsteady or (on_cpu and confirming), unsteady)
-    accepted = {
+    again = [row for later in remeasured for row in _distinct(rows_of(later))]
+    return gate_rows(rows_of(run), history, acceptances, threshold, again)
+
+
+def gate_rows(
+    rows: list[Row],
+    history: Mapping[Key, Series],
+    acceptances: Sequence[Acceptance],
+    threshold: float = THRESHOLD,
+    again: Sequence[Row] = (),
+) -> list[Finding]:
+    if not rows:
+        return []
+    accepted = _accepted_by(acceptances, rows[0].run)
+    vanished = _vanished(rows, history, accepted)
+    gone = {finding.key.job for finding in vanished}
+    return [one for one in _judged(rows, history, accepted, threshold, again) if one.key.job not in gone] + vanished
+
+
+def _accepted_by(acceptances: Sequence[Acceptance], run: RunFacts) -> Accepted:
+    return {
         case.key: (acceptance.run_started, case.median_ms)
         for acceptance in acceptances
-        if acceptance.station == Station.of(run) and acceptance.run_started <= run.started
+        if acceptance.station == run.station and acceptance.run_started <= run.started
         for case in acceptance.cases
     }
-    cases: dict[Key, CaseResult] = {}
-    for case in run.cases:
-        cases.setdefault(Key.of(case), case)
-    again = {Key.of(case)[:3]: case for case in remeasured}
-    findings = []
-    for key, case in cases.items():
-        second = again.get(key[:3])
-        if second and second.status in FAILED:
-            findings.append(Finding(case.layer, key, second.status, f"when measured again: {second.reason}"))
-        elif case.status == "ok" and case.median_ms:
-            newest = [case.median_ms, *([second.median_ms] if second and second.median_ms else [])]
-            series = history.get(key, Series())
-            findings.append(_judged(run, case, series, accepted.get(key), newest, rule))
-        else:
-            findings.append(
-                Finding(
-                    case.layer,
-                    key,
-                    "inconclusive" if case.status == "ok" else case.status,
-                    case.reason or "it has no time",
-                )
-            )
-    vanished = _vanished(run, history, accepted)
-    gone = {finding.key[:3] for finding in vanished}
-    return [finding for finding in findings if finding.key[:3] not in gone] + vanished
 
 
 def _judged(
-    run: Run,
-    case: CaseResult,
-    series: Series,
-    accepted: tuple[datetime, float | None] | None,
-    newest: list[float],
-    rule: _Rule,
-) -> Finding:
-    times, since = list(series.times_ms), 0
-    if accepted and accepted[1]:
-        since = bisect_left(series.visits, accepted[0], key=lambda visit: visit.started)
-        if since == len(times) or series.visits[since].started != accepted[0]:
-            times.insert(since, accepted[1])  # the accepted run itself is not in the history
-    judgement = judge_against_best(
-        times, newest, since=since, threshold=rule.threshold, cases=rule.cases, patient=rule.patient
-    )
-    if rule.unsteady and len(newest) == 1:
-        judgement = allowing_for_neighbours(judgement, [*times, *newest])
-    reason, changes = judgement.reason, list[str]()
-    if len(newest) == 2:
-        reason += f"; measured again at {newest[1]:.4g} ms"
-    if judgement.baseline_ms and judgement.ratio and judgement.verdict != "same" and series.visits:
-        # The change began after the last run that was nearer to the baseline than to the new time.
-        middle, slower = judgement.baseline_ms * judgement.ratio**0.5, judgement.ratio > 1
-        last = max((i for i, ms in enumerate(series.times_ms) if (ms < middle) == slower), default=0)
-        is_old = last + 1 < len(series.visits)
-        first, tile = (series.visits[last + 1], series.tiles[last + 1]) if is_old else (run, case.tile)
-        changes = coinciding(series.visits[last].software, first.software, (series.tiles[last], tile))
-        commits = short_commit(series.visits[last].software), short_commit(first.software)
-        reason += f"; since {first.started:%Y-%m-%d}" if is_old else ""
-        reason += f", commits {commits[0]}..{commits[1]}" if all(commits) and commits[0] != commits[1] else ""
-    if judgement.baseline_ms:
-        judgement = replace(judgement, ratio=newest[0] / judgement.baseline_ms)
-    return Finding(
-        case.layer, Key.of(case), judgement.verdict, reason, newest[0], judgement, len(series.times_ms), tuple(changes)
-    )
-
-
-def _vanished(
-    run: Run, history: Mapping[Key, Series], accepted: Mapping[Key, tuple[datetime, float | None]]
+    rows: Sequence[Row], history: Mapping[Key, Series], accepted: Accepted, threshold: float, again: Sequence[Row] = ()
 ) -> list[Finding]:
+    # A change in the method of timing can be a regression itself, so it starts no new history.
+    joined: dict[Key, list[Row]] = defaultdict(list)
+    for key, series in history.items():
+        joined[_any_method(key)] += series
+    for earlier in joined.values():
+        earlier.sort(key=lambda row: row.run.started)
+    since = {_any_method(key): when for key, when in sorted(accepted.items(), key=lambda pair: pair[1][0]) if when[1]}
+    cases = _distinct(rows)
+
+    def findings(spike_share: float) -> list[Finding]:
+        rule = _Rule(threshold, len(cases), spike_share)
+        return [
+            _finding(row, [one for one in again if one.key.job == row.key.job], joined[key], since.get(key), rule)
+            for row in cases
+            for key in [_any_method(row.key)]
+        ]
+
+    # What has disturbed some of a machine's cases may disturb any.
+    alone = findings(0.0)
+    shares = [one.judgement.spike_share for one in alone if one.judgement and one.judgement.limit]
+    return findings(statistics.mean(shares)) if any(shares) and any(one.suspect for one in alone) else alone
+
+
+@dataclass(frozen=True)
+class _Rule:
+    threshold: float
+    cases: int
+    spike_share: float
+
+
+def _any_method(key: Key) -> Key:
+    return key._replace(method=None)
+
+
+def _distinct(rows: Iterable[Row]) -> list[Row]:
+    """Of equal layers, the first gives the name."""
+    firsts: dict[Key, Row] = {}
+    for row in rows:
+        firsts.setdefault(row.key, row)
+    return list(firsts.values())
+
+
+def _finding(
+    row: Row, again: list[Row], series: list[Row], accepted: tuple[datetime, float | None] | None, rule: _Rule
+) -> Finding:
+    if failed := next((one for one in again if one.status in FAILED), None):
+        return Finding(row.layer, row.key, failed.status, f"when measured again: {failed.reason}")
+    if math.isnan(row.median_ms):
+        verdict = "inconclusive" if row.status == "ok" else row.status
+        return Finding(row.layer, row.key, verdict, row.reason or "it has no time")
+    newest, earlier, since = [row, *(one for one in again if not math.isnan(one.median_ms))], list(series), 0
+    if accepted and accepted[1]:
+        since = bisect_left(series, accepted[0], key=lambda one: one.run.started)
+        if since == len(series) or series[since].run.started != accepted[0]:  # the accepted run is not in the history
+            earlier.insert(since, row._replace(median_ms=accepted[1], flags=()))
+    judgement = judge(
+        [one.median_ms for one in earlier],
+        [one.median_ms for one in newest],
+        threshold=rule.threshold,
+        cases=rule.cases,
+        since=since,
+        disturbed=[not _DISTURBED.isdisjoint(one.flags) for one in (*earlier, *newest)],
+        floor_ms=FLOOR_MS,
+        spike_share=rule.spike_share,
+    )
+    reason, changes = judgement.reason, list[str]()
+    if judgement.baseline_ms and judgement.ratio and judgement.verdict != "same" and series:
+        # The change began after the last run that was nearer to the baseline than to the new time.
+        middle, is_slower = judgement.baseline_ms * judgement.ratio**0.5, judgement.ratio > 1
+        last = max((at for at, one in enumerate(series) if (one.median_ms < middle) == is_slower), default=0)
+        before, after = series[last], [*series, row][last + 1]
+        changes = coinciding(before, after)
+        if judgement.suspect and before.key.method != row.key.method:  # a known cause needs no second measurement
+            judgement, reason = (
+                replace(judgement, verdict="regression", suspect=False),
+                "slower, and timed in another way",
+            )
+        reason += f"; since {after.run.started:%Y-%m-%d}" if after is not row else ""
+        reason += f", commits {commits}" if (commits := commit_range(before, after)) else ""
+    if len(newest) > 1:
+        reason += f"; measured again at {newest[-1].median_ms:.4g} ms"
+    if judgement.baseline_ms:
+        judgement = replace(judgement, ratio=row.median_ms / judgement.baseline_ms)
+    return Finding(row.layer, row.key, judgement.verdict, reason, row.median_ms, judgement, len(series), tuple(changes))
+
+
+def _vanished(rows: list[Row], history: Mapping[Key, Series], accepted: Accepted) -> list[Finding]:
     """Cases that this suite used to time. One that a single earlier run added, and the next left out, is not missed."""
-    present = {Key.of(case)[:3] for case in run.cases if case.status != "skipped"}
-    skipped = {Key.of(case)[:3]: case.reason for case in run.cases if case.status == "skipped"}
-    seen = {key: [v.started for v in series.visits if v.suite == run.suite.name] for key, series in history.items()}
+    present = {row.key.job for row in rows if row.status != "skipped"}
+    skipped = {row.key.job: row.reason for row in rows if row.status == "skipped"}
+    suite = rows[0].run.suite
+    seen = {key: [row.run.started for row in series if row.run.suite == suite] for key, series in history.items()}
     latest = max((dates[-1] for dates in seen.values() if dates), default=None)
     findings = []
     for key, dates in seen.items():
         was_removed = key in accepted and accepted[key][1] is None and dates and dates[-1] <= accepted[key][0]
-        if key[:3] not in present and not was_removed and (len(dates) > 1 or dates == [latest]):
-            now = f"now skipped: {skipped[key[:3]]}" if key[:3] in skipped else "not in this run"
-            findings.append(
-                Finding(history[key].layer, key, "vanished", f"last timed on {dates[-1]:%Y-%m-%d}, and {now}")
-            )
+        if key.job not in present and not was_removed and (len(dates) > 1 or dates == [latest]):
+            now = f"now skipped: {skipped[key.job]}" if key.job in skipped else "not in this run"
+            reason = f"last timed on {dates[-1]:%Y-%m-%d}, and {now}"
+            findings.append(Finding(history[key][-1].layer, key, "vanished", reason))
     return findings

@@ -1,26 +1,27 @@
-"""Whether the newest times of one case differ from its history by more than its runs differ among themselves."""
+"""The one rule that judges a case's newest times against its history: usable runs, baseline, limit, decision."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 Verdict = Literal["regression", "improvement", "same", "inconclusive"]
 
 THRESHOLD = 0.06
 LEAST_HISTORY = 5
-_WINDOW = 20  # runs that `judge` takes its level from
-NOISE_WINDOW = 60
+MOST_NEEDED = 5  # measurements that must agree, however unsteady the machine is
+_WINDOW = 60  # runs from which noise and spikes are counted
+_PRESENT = 20  # runs that give the present level
 _SUSTAINED = 10  # runs that make a level the one to keep
-# The chance that noise alone makes one measurement of a lone case suspect. An alarm takes two.
-_SUSPECT_RATE = 0.01
-_EXCURSION_MARGIN = 1.2
-# A core that is shared with another tenant's thread runs at least this much slower, for seconds at a time.
-DISTURBED = 1.4
+_CHANCE = 0.025  # that noise makes one measurement of a lone case suspect
+# Where spikes are likelier than this to come twice in a row, two measurements prove nothing.
+_DOUBLE_SPIKE = 0.05
+# A run this much slower than the baseline is a spike or a regression, and no part of the noise.
+_SPIKE = 1.4
 
 
 @dataclass(frozen=True)
@@ -30,89 +31,99 @@ class Judgement:
     baseline_ms: float | None = None
     ratio: float | None = None  # the newest time over the baseline
     limit: float | None = None  # the ratio beyond which a time is suspect
-    suspect: bool = False  # slower, and waiting for a second measurement
-
-
-def _logarithms(times: Iterable[float | None]) -> np.ndarray:
-    values = np.array(list(times), float)
-    return np.log(values[np.isfinite(values) & (values > 0)])
-
-
-def run_to_run_noise(logarithms: np.ndarray) -> float:
-    """A standard deviation from the steps between neighbouring runs, which neither a jump nor a drift inflates."""
-    steps = np.abs(np.diff(logarithms))
-    return float(np.quantile(steps, 0.6)) / (0.8416 * math.sqrt(2)) if len(steps) else 0.0
-
-
-def _usual_excursion(changes: np.ndarray, threshold: float) -> float:
-    """How far a case has shown, at least twice, that it can rise for a run or two and come back unaided."""
-    edges = np.flatnonzero(np.diff(changes > math.log1p(threshold), prepend=False))
-    peaks = sorted(
-        changes[first:end].max() for first, end in zip(edges[::2], edges[1::2], strict=False) if end - first <= 2
-    )
-    return float(peaks[-2]) if len(peaks) > 1 else 0.0
-
-
-def _decide(level: float, noise: float, runs: int, recent: np.ndarray, threshold: float, cases: int) -> Judgement:
-    if not len(recent):
-        return Judgement("inconclusive", "there is no new time to judge")
-    if runs < LEAST_HISTORY:
-        return Judgement("inconclusive", f"too little history: {runs} earlier runs, and it takes {LEAST_HISTORY}")
-    # Two measurements must agree, so the chance for each need fall only with the root of the number of cases.
-    deviations = -float(stdtrit(runs - 1, _SUSPECT_RATE / math.sqrt(cases)))
-    limit, changes = max(math.log1p(threshold), deviations * noise), recent[-2:] - level
-    figures = math.exp(level), math.exp(changes[-1]), math.exp(min(limit, 50))
-    if changes[-1] > limit:
-        if len(changes) == 2 and changes[0] > limit:
-            return Judgement("regression", "slower in two measurements", *figures)
-        return Judgement(
-            "inconclusive", "slower in one measurement; it fails if a second agrees", *figures, suspect=True
-        )
-    if (changes < -limit).all():
-        return Judgement("improvement", "faster", *figures)
-    return Judgement("same", "within the limit", *figures)
+    suspect: bool = False  # slower, and waiting for more measurements
+    spike_share: float = 0.0  # of the history's runs, those that were beyond the limit and soon came back
 
 
 def judge(
-    history: Iterable[float | None], recent: Iterable[float] | float, *, threshold: float = THRESHOLD, cases: int = 1
-) -> Judgement:
-    """Judges the newest medians against the present level of the earlier ones, both oldest first.
-
-    A regression takes the last two of `recent`; one slow measurement is inconclusive. `threshold` is the least change
-    that counts, and `cases` the number being judged together.
-    """
-    earlier = _logarithms(history)[-_WINDOW:]
-    newest = _logarithms(recent if isinstance(recent, Iterable) else [recent])
-    level = float(np.median(earlier)) if len(earlier) else 0.0
-    scatter = 1.4826 * float(np.median(np.abs(earlier - level))) if len(earlier) else 0.0
-    return _decide(level, (scatter + run_to_run_noise(earlier)) / 2, len(earlier), newest, threshold, cases)
-
-
-def judge_against_best(
-    history: Iterable[float],
-    newest: Iterable[float],
+    history: Iterable[float | None],
+    recent: Iterable[float] | float,
     *,
-    since: int = 0,
     threshold: float = THRESHOLD,
     cases: int = 1,
-    patient: bool = False,
+    since: int = 0,
+    disturbed: Sequence[bool] = (),
+    floor_ms: float = 0.0,
+    spike_share: float = 0.0,
 ) -> Judgement:
-    """Like `judge`, but against the best level that the history sustained from its run `since` on.
+    """Judges the last of `recent` against `history`, both medians from the oldest on.
 
-    That baseline cannot rise, so an old regression keeps failing and a slow drift adds up until it does. With one
-    newest time, the last of the history is the second measurement. A `patient` caller waits for a quiet moment before
-    it fails a suspect, so its limit comes from the undisturbed runs alone.
+    `threshold` is the least change that counts, and `floor_ms` the least in milliseconds. `cases` is the number being
+    judged together, and `spike_share` their mean share of spikes. The baseline comes from run `since` on. `disturbed`
+    says of each time, the history's and then the recent, whether its device was shared or throttled.
     """
-    earlier, recent = _logarithms(history), _logarithms(newest)
-    current = earlier[min(since, len(earlier) - 1) :] if len(earlier) else np.zeros(1)
-    width = min(len(current), max(LEAST_HISTORY, min(len(current) // 2, _SUSTAINED)))
-    level = float(np.median(sliding_window_view(current, width), axis=1).min())
-    if len(recent) == 1 and recent[0] > level:
-        recent = np.concatenate([earlier[-1:], recent])
-    window = earlier[-NOISE_WINDOW:]
-    if patient:
-        noise = run_to_run_noise(window[window - level < math.log(DISTURBED)])
-        return _decide(level, noise, len(window), recent, threshold, cases)
-    # Some machines have a slow mode that comes and goes, which no standard deviation describes.
-    threshold = max(threshold, math.expm1(_EXCURSION_MARGIN * _usual_excursion(window - level, threshold)))
-    return _decide(level, run_to_run_noise(window), len(window), recent, threshold, cases)
+    earlier, newest = list(history), list(recent) if isinstance(recent, Iterable) else [recent]
+    times = np.array([*earlier, *newest], float)
+    has_time, is_new = np.isfinite(times) & (times > 0), np.arange(len(times)) >= len(earlier)
+    logarithms, is_flagged = np.log(np.where(has_time, times, 1)), np.resize(np.array(disturbed, bool), len(times))
+    if not (has_time & is_new).any():
+        return Judgement("inconclusive", "there is no new time to judge")
+
+    # Usable runs. Where most are flagged, as on a card that always runs at its power cap, the flags say nothing.
+    usable = has_time & ~is_new
+    is_flagged &= (usable & ~is_flagged).sum() >= max(LEAST_HISTORY, usable.sum() / 2)
+    usable &= ~is_flagged
+    if usable.sum() < LEAST_HISTORY:
+        return Judgement(
+            "inconclusive", f"too little history: {usable.sum()} earlier runs, and it takes {LEAST_HISTORY}"
+        )
+
+    current = logarithms[since : len(earlier)][usable[since : len(earlier)]]
+    window = logarithms[usable][-_WINDOW:]
+    current = current if len(current) else logarithms[has_time & ~is_new][-1:]
+    best = _best_level(current)
+    noise = _noise(window[window < best + math.log(_SPIKE)])
+    # The best of many levels is a lucky one, by about half the noise.
+    level = min(float(np.median(current[-_PRESENT:])), best + noise / 2)
+    changes, past = logarithms - level, window - level
+    # Two measurements must agree, so the chance for each need fall only with the root of the number of cases.
+    deviations = -float(stdtrit(len(past) - 1, _CHANCE / math.sqrt(cases)))
+    limit = max(math.log1p(threshold), deviations * noise, math.log1p(floor_ms / math.exp(level)))
+
+    # The decision counts slow measurements and never looks at how slow, so a larger slowdown fails no later.
+    own_share = _spike_share(past > limit)
+    latest, lasted = changes[has_time][-1], _streak(changes[has_time] > limit)
+    needed = MOST_NEEDED if max(own_share**2, cases * spike_share**2) > _DOUBLE_SPIKE else 2
+    figures = math.exp(level), math.exp(latest), math.exp(min(limit, 50))
+    if lasted:
+        steady = int((~is_flagged[has_time][-lasted:]).sum())
+        if steady >= needed or lasted >= MOST_NEEDED:
+            return Judgement("regression", f"slower in {_count(lasted)}", *figures, spike_share=own_share)
+        if steady < lasted:
+            wait = f"but the device was shared or throttled; it fails after {MOST_NEEDED} at the latest"
+        elif needed > 2:
+            wait = f"but this machine has had spikes before; it fails after {needed}, or with --confirm"
+        else:
+            wait = "and fails if a second agrees"
+        return Judgement("inconclusive", f"slower in {_count(lasted)}, {wait}", *figures, True, own_share)
+    if (changes[has_time & is_new][-2:] < -limit).all():
+        return Judgement("improvement", "faster", *figures, spike_share=own_share)
+    return Judgement("same", "within the limit", *figures, spike_share=own_share)
+
+
+def _best_level(logarithms: np.ndarray) -> float:
+    """The best level that was sustained. It cannot rise, so an old regression keeps failing and a drift adds up."""
+    width = min(len(logarithms), max(LEAST_HISTORY, min(len(logarithms) // 2, _SUSTAINED)))
+    return float(np.median(sliding_window_view(logarithms, width), axis=1).min())
+
+
+def _noise(logarithms: np.ndarray) -> float:
+    """A standard deviation from the median difference between nearby runs, which spikes and jumps hardly inflate."""
+    differences = np.abs(np.concatenate([logarithms[lag:] - logarithms[:-lag] for lag in (1, 2, 3)]))
+    return float(np.median(differences) / (math.sqrt(2) * ndtri(0.75))) if len(differences) else 0.0
+
+
+def _streak(is_slow: np.ndarray) -> int:
+    """How many of the last are true."""
+    return len(is_slow) - 1 - int(np.flatnonzero(~is_slow).max(initial=-1))
+
+
+def _spike_share(is_slow: np.ndarray) -> float:
+    """Slow runs in stretches that ended by themselves before they could have been called lasting."""
+    edges = np.flatnonzero(np.diff(is_slow, prepend=False))
+    lengths = edges[1::2] - edges[::2][: len(edges) // 2]
+    return float(lengths[lengths < MOST_NEEDED].sum()) / len(is_slow)
+
+
+def _count(measurements: int) -> str:
+    return {1: "one measurement", 2: "two measurements"}.get(measurements, f"{measurements} measurements")

@@ -12,9 +12,9 @@ from scipy.special import stdtrit
 
 from gpubench.measure.stopping import median_uncertainty
 from gpubench.results import CaseResult, Run
-from gpubench.results.digests import Card, Key
 from gpubench.results.frames import roofline
 from gpubench.results.store import Source, read_runs
+from gpubench.results.table import Card, Key, Row, rows_of
 
 POOLED_RUNS = 10
 
@@ -24,6 +24,7 @@ Item = TypeVar("Item")
 @dataclass(frozen=True)
 class Reading:
     case: CaseResult  # from the latest run that has it
+    weight: int  # how often it counts in the step
     median_ms: float | None = None
     uncertainty: float = math.nan  # half the 95% interval, as a share of the median
     roofline: float | None = None
@@ -39,22 +40,45 @@ class Side:
         return self.runs[-1]
 
     def readings(self) -> list[Reading]:
-        """A reading for each case of each suite's latest run."""
-        medians: dict[Key, list[float]] = defaultdict(list)
-        for run in self.runs:
-            for key, ms in {Key.of(case): case.median_ms for case in run.cases if case.status == "ok"}.items():
-                medians[key] += [ms] if ms else []
-        latest = {
-            (run.suite.name, c.layer, c.pass_, c.dtype, c.batch, c.backend, c.kernel): (run, c)
-            for run in self.runs
-            for c in run.cases
+        """A reading for each case that its suite still has."""
+        runs = [rows_of(run) for run in self.runs]
+        details = {
+            id(row): (case, run)
+            for run, rows in zip(self.runs, runs, strict=True)
+            for case, row in zip(run.cases, rows, strict=False)  # the steps come last
         }
-        return [_reading(case, medians[Key.of(case)][-POOLED_RUNS:], run) for run, case in latest.values()]
+        times = pooled_times(runs)
+        return [_reading(*details[id(row)], row.weight, times.get(row.key, [])) for row in current_rows(runs)]
 
 
-def _reading(case: CaseResult, medians: list[float], run: Run) -> Reading:
+def current_rows(runs: Sequence[list[Row]]) -> list[Row]:
+    """The latest row of each case. A run of a whole suite ends the layers that have been renamed or removed."""
+    suites: dict[str, dict[tuple[object, ...], Row]] = defaultdict(dict)
+    for rows in filter(None, runs):
+        run, layers = rows[0].run, {row.layer for row in rows}
+        if run.has_every_layer:
+            suites[run.suite] = {place: row for place, row in suites[run.suite].items() if row.layer in layers}
+        suites[run.suite] |= {_place(row): row for row in rows if not row.key.is_step}
+    return [row for cases in suites.values() for row in cases.values()]
+
+
+def _place(row: Row) -> tuple[object, ...]:
+    facts = row.key.columns
+    return row.layer, facts["pass"], facts["dtype"], facts["batch"], row.key.backend, row.key.kernel
+
+
+def pooled_times(runs: Sequence[list[Row]]) -> dict[Key, list[float]]:
+    """Each case's times in the last runs that it passed in."""
+    times: dict[Key, list[float]] = defaultdict(list)
+    for rows in runs:
+        for key, ms in {row.key: row.median_ms for row in rows if not math.isnan(row.median_ms)}.items():
+            times[key].append(ms)
+    return {key: series[-POOLED_RUNS:] for key, series in times.items()}
+
+
+def _reading(case: CaseResult, run: Run, weight: int, medians: list[float]) -> Reading:
     if case.status != "ok" or not case.median_ms:
-        return Reading(case)
+        return Reading(case, weight)
     ms, samples = statistics.median(medians), case.samples_ms
     if len(medians) >= 3:  # 1.25 turns a mean's standard error into a median's
         error = 1.25 * statistics.stdev(map(math.log, medians)) / math.sqrt(len(medians))
@@ -65,7 +89,7 @@ def _reading(case: CaseResult, medians: list[float], run: Run) -> Reading:
         within = median_uncertainty(samples) if len(samples) >= 6 else (max(samples) - min(samples)) / ms
         uncertainty = max(within, (max(medians) - min(medians)) / ms)
     least_ms, _ = roofline(case, run.ceilings)
-    return Reading(case, ms, uncertainty, least_ms and least_ms / ms)
+    return Reading(case, weight, ms, uncertainty, least_ms and least_ms / ms)
 
 
 def grouped(

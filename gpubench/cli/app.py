@@ -1,7 +1,6 @@
 """The command group, and the one place where errors become exit codes."""
 
 import gc
-import io
 import signal
 import sys
 from typing import Annotated
@@ -9,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gpubench.cli import (
+    ab,
     compare,
     devices,
     doctor,
@@ -16,6 +16,7 @@ from gpubench.cli import (
     history,
     import_,
     init,
+    nightly,
     profile,
     report,
     run,
@@ -23,7 +24,9 @@ from gpubench.cli import (
     suites,
     verify,
 )
-from gpubench.errors import GpubenchError, InputError
+from gpubench.cli.streams import outlast_failures
+from gpubench.errors import GpubenchError, InputError, MachineError
+from gpubench.text import printable
 from gpubench.version import __version__
 
 app = typer.Typer(
@@ -45,6 +48,8 @@ for command in (
     gate.gate,
     gate.accept,
     history.history,
+    nightly.nightly,
+    ab.ab,
     devices.devices,
     doctor.doctor,
 ):
@@ -78,20 +83,30 @@ def main() -> None:
     gc.set_threshold(100_000)  # suites and results are many small objects that all stay alive
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, _interrupt)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    output = outlast_failures()
+    code = _exit_code()
+    sys.stdout.flush()
+    if output.error and not isinstance(output.error, BrokenPipeError):  # a reader that has seen enough is no failure
+        print(f"error: cannot write to stdout: {output.error.strerror}", file=sys.stderr)
+        code = code or MachineError.exit_code
+    sys.exit(code)
+
+
+def _exit_code() -> int | str | None:
     try:
         app(prog_name="gpubench")
+    except SystemExit as ending:
+        return ending.code
     except GpubenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return error.exit_code
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
     except Exception as error:
         from gpubench.plugin.loading import explained, place_in_plugin
 
         if not place_in_plugin(error):
             raise
-        print(f"error: --plugin: {explained(error)}", file=sys.stderr)
-        sys.exit(InputError.exit_code)
+        print(printable(f"error: --plugin: {explained(error)}"), file=sys.stderr)
+        return InputError.exit_code
+    return 0

@@ -1,15 +1,20 @@
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Argument, Option
 
 from gpubench.cli import options as o
+from gpubench.errors import InputError
 
 
 def compare(
     results: Annotated[list[Path], Argument(metavar="BASE OTHER...", help="Result files, or folders of them.")],
     best: Annotated[bool, Option("--best", help="Compare each device's fastest backend for a case.")] = False,
     full: Annotated[bool, Option("--full", help="Case by case even for many devices, rather than a summary.")] = False,
+    fail_on_slower: Annotated[
+        bool, Option("--fail-on-slower", help="Exit 1 if a case is slower than the base's, or has failed.")
+    ] = False,
     threshold: o.Threshold = None,
     format_: o.Format = None,
     out: o.ReportOut = None,
@@ -19,4 +24,11 @@ def compare(
     from gpubench.cli.comparing import page_of_files
     from gpubench.cli.output import emit, warn
 
-    emit(page_of_files(results, best, o.share(threshold, THRESHOLD), full, warn), format_, out)
+    by_case = full or fail_on_slower or format_ == "junit" or (out is not None and out.suffix.lower() == ".xml")
+    page = page_of_files(results, best, o.share(threshold, THRESHOLD), by_case, warn)
+    emit(page, format_, out)
+    if fail_on_slower:
+        states = {outcome.state for outcome in page.outcomes or ()}
+        if states == {"skipped"}:
+            raise InputError("--fail-on-slower: no case can be compared with the base's, so nothing was judged")
+        raise typer.Exit(int("failure" in states))

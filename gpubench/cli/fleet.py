@@ -10,12 +10,14 @@ from rich.table import Column
 from rich.text import Text
 
 from gpubench.cli.comparing import page_of
+from gpubench.cli.groups import ClusterFlags
 from gpubench.cli.output import emit, say
 from gpubench.errors import InputError, missing_extra
 from gpubench.fleet import Member, Watcher, run_locally
 from gpubench.fleet.member import exit_code
-from gpubench.report.page import Cell, printable
+from gpubench.report.page import Cell
 from gpubench.report.run import run_page
+from gpubench.text import printable
 
 
 class _ConsoleWatcher(Watcher):
@@ -56,21 +58,26 @@ class _ConsoleWatcher(Watcher):
             self._line(member, f"failed: {member.error}", "bold red")
 
 
-def execute_fleet(suite: str, keywords: dict[str, Any], cluster: dict[str, Any], format_: str | None) -> None:
-    if format_ in ("junit", "github-benchmark"):
-        raise InputError(f"--format {format_} is for one device; make it from each result with gpubench report")
+def run_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags) -> list[Member]:
+    cluster = remote.keywords()
     watcher = _ConsoleWatcher()
     watcher.bars.start()
     try:
         if "cluster" in cluster:
             with missing_extra("cluster", "--cluster"):
                 from gpubench.fleet.cluster import run_on_cluster
-            members = run_on_cluster(suite, cluster.pop("cluster"), watcher=watcher, **cluster, **keywords)
+            return run_on_cluster(suite, cluster.pop("cluster"), watcher=watcher, **cluster, **keywords)
         else:
-            members = run_locally(suite, watcher=watcher, **keywords)
+            return run_locally(suite, watcher=watcher, **keywords)
     finally:
         if not watcher.bars.disable:
             watcher.bars.stop()
+
+
+def execute_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags, format_: str | None) -> None:
+    if format_ in ("junit", "github-benchmark"):
+        raise InputError(f"--format {format_} is for one device; make it from each result with gpubench report")
+    members = run_fleet(suite, keywords, remote)
     runs = {member.name: member.run for member in members if member.run and member.run.cases}
     failures = [f"{member.name} failed: {member.error}" for member in members if member.error]
     if runs:

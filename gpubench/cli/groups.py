@@ -75,6 +75,13 @@ class ClusterFlags(Group):
     tls_cert: o.TlsCert = None
     tls_key: o.TlsKey = None
 
+    def __post_init__(self) -> None:
+        if self.cluster is None and (given := self.keywords()):
+            raise InputError(f"--{next(iter(given)).replace('_', '-')} is for --cluster")
+
+    def asks_for_many(self, device: str) -> bool:
+        return self.cluster is not None or device.strip().lower() == "all"
+
 
 def keywords_of(*groups: Group) -> dict[str, Any]:
     return {name: value for group in groups for name, value in group.keywords().items()}

@@ -19,17 +19,22 @@ def history(
     from gpubench.analysis.changes import LEAST_CHANGE
     from gpubench.cli.output import emit, warn
     from gpubench.report.history import history_page
-    from gpubench.results.history import load_history
+    from gpubench.results.acceptance import read_acceptances
+    from gpubench.results.table import read_table
 
     least = o.share(threshold, LEAST_CHANGE)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    if not (stations := load_history(folder, warn)):
+    table = read_table(folder, warn)
+    timed = table[table["median_ms"].notna()]
+    if timed.empty:
         raise InputError(f"{folder}: the folder has no results with times")
-    names = {series.layer for cases in stations.values() for series in cases.values()}
+    names = set(timed.drop_duplicates(["run", "key"]).drop_duplicates("key", keep="last")["layer"]) if layers else set()
     for pattern in layers or ():
         if not any(fnmatchcase(name, pattern) for name in names):
             raise InputError(f"--layer: no layer in {folder} matches '{pattern}'")
-    wanted = {name for name in names if any(fnmatchcase(name, pattern) for pattern in layers or ["*"])}
-    chosen = {station: {key: s for key, s in cases.items() if s.layer in wanted} for station, cases in stations.items()}
-    emit(history_page({station: cases for station, cases in chosen.items() if cases}, least), format_, out)
+
+    def is_wanted(name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in layers or ["*"])
+
+    emit(history_page(table, read_acceptances(folder, warn), least, is_wanted), format_, out)

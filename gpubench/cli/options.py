@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -81,6 +82,9 @@ ResultOut = Annotated[
 ReportOut = Annotated[
     Path | None, _option("--out", "FILE", "Write here rather than to stdout. The file's ending sets the format.")
 ]
+Save = Annotated[
+    list[Path] | None, _option("--save", "FILE", "Also write here, in the format of its ending. Repeatable.")
+]
 Format = Annotated[
     FormatName | None, Option("--format", help="What to print; by default a table.", case_sensitive=False)
 ]
@@ -89,7 +93,7 @@ Threshold = Annotated[str | None, _option("--threshold", "SIZE", "The least chan
 
 
 def share(text: str | None, default: float) -> float:
-    """A bare 5 could only mean 5%, and a bare 0.05 the same."""
+    """A bare 5 could only mean 5%, and a bare 0.05 the same. From 0.2 to 1 either could be meant, so it says which."""
     if text is None:
         return default
     try:
@@ -98,4 +102,8 @@ def share(text: str | None, default: float) -> float:
         value = -1.0
     if not 0 <= value < 1e4:
         raise InputError(f"--threshold: expected a size such as 5% or 0.05, got '{text}'")
-    return value / 100 if "%" in text or value >= 1 else value
+    size = value / 100 if "%" in text or value >= 1 else value
+    if "%" not in text and 0.2 <= value <= 1:
+        other = f"{value:g}%" if value < 1 else "100%"
+        print(f"warning: --threshold {value:g} is taken as {size:.0%}; for {other}, write {other}", file=sys.stderr)
+    return size

@@ -7,9 +7,8 @@ from pathlib import Path
 from gpubench.errors import InputError
 from gpubench.files import write_atomically
 from gpubench.report import Page, render
-from gpubench.report.page import printable
-
-_BY_ENDING = {".csv": "csv", ".json": "json", ".md": "markdown", ".html": "html", ".htm": "html", ".xml": "junit"}
+from gpubench.results.destination import REPORT_FORMATS, Content, require_room
+from gpubench.text import printable
 
 
 def say(message: str) -> None:
@@ -20,18 +19,29 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def _is_stream(out: Path) -> bool:
+    """A device or a pipe, which cannot be replaced."""
+    return out.exists() and not out.is_file() and not out.is_dir()
+
+
+def require_places(*places: Path | None) -> None:
+    """Fails before the work if a report could not go to one of these."""
+    for place in places:
+        if place and not _is_stream(place):
+            require_room(place, Content.REPORT)
+
+
 def emit(page: Page, format_: str | None, out: Path | None = None) -> None:
     if out is None:
         render(page, format_ or "table")
         return
     text = StringIO()
-    render(page, format_ or _BY_ENDING.get(out.suffix.lower(), "table"), text)
+    render(page, format_ or REPORT_FORMATS.get(out.suffix.lower(), "table"), text)
     try:
-        if out.is_file() and (out.suffix == ".toml" or out.read_bytes()[:40].split()[:2] == [b"{", b'"format":']):
-            raise InputError(f"--out: {out} is a suite or a result; it was left as it is")
-        if out.exists() and not out.is_file():
-            out.write_text(text.getvalue(), encoding="utf-8")  # a device or a pipe cannot be replaced
+        if _is_stream(out):
+            out.write_text(text.getvalue(), encoding="utf-8")
         else:
+            require_room(out, Content.REPORT)
             write_atomically(out, text.getvalue().encode(errors="replace"))
     except OSError as error:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from None

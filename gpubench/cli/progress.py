@@ -1,7 +1,8 @@
 """Shows a run on stderr as it goes: a live bar on a terminal, and a line a case in a log."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import typer
@@ -14,10 +15,10 @@ from rich.text import Text
 from gpubench.cli.output import emit, say
 from gpubench.devices import DeviceInfo
 from gpubench.report import Page
-from gpubench.report.page import printable
 from gpubench.report.wording import implementation
 from gpubench.results import CaseResult, Run
 from gpubench.runner import Progress
+from gpubench.text import printable
 from gpubench.units import duration_text, figure_text
 
 
@@ -82,6 +83,17 @@ class ConsoleProgress(Progress):
             self._line(f"Stopped early. {kept}A rerun picks up the finished trials.", "yellow")
 
 
+@contextmanager
+def showing_progress(keywords: dict[str, Any]) -> Iterator[ConsoleProgress]:
+    progress = ConsoleProgress(keywords["device"].lower() == "cpu" or "cpu" in keywords.get("backends", ()))
+    progress.bar.start()
+    try:
+        yield progress
+    finally:
+        if not progress.bar.disable:
+            progress.bar.stop()
+
+
 def execute(
     action: Callable[..., Run],
     suite: str,
@@ -91,13 +103,8 @@ def execute(
     saves: bool = True,
 ) -> None:
     """Runs a suite, prints its page, and exits with its code."""
-    progress = ConsoleProgress(keywords["device"].lower() == "cpu" or "cpu" in keywords.get("backends", ()))
-    progress.bar.start()
-    try:
+    with showing_progress(keywords) as progress:
         result = action(suite, progress=progress, **keywords)
-    finally:
-        if not progress.bar.disable:
-            progress.bar.stop()
     emit(page(result), format_)
     if result.path:
         say(f"Saved {result.path} after {duration_text(result.seconds or 0)}.")

@@ -8,7 +8,6 @@ from gpubench.cli.groups import (
     keywords_of,
     with_groups,
 )
-from gpubench.errors import InputError
 
 
 @with_groups
@@ -27,12 +26,10 @@ def run(
 ) -> None:
     """Tune, check and time a suite; save the result and print it."""
     keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "step": step, "out": out}
-    if remote.keywords() and remote.cluster is None:
-        raise InputError(f"--{next(iter(remote.keywords())).replace('_', '-')} is for --cluster")
-    if remote.cluster is not None or device.strip().lower() == "all":
+    if remote.asks_for_many(device):
         from gpubench.cli.fleet import execute_fleet
 
-        execute_fleet(suite, keywords, remote.keywords(), format_)
+        execute_fleet(suite, keywords, remote, format_)
     from gpubench import runner
     from gpubench.cli.progress import execute
     from gpubench.report.run import run_page

@@ -10,7 +10,8 @@ from gpubench.devices import DeviceInfo, parse_device
 from gpubench.errors import GpubenchError, InputError, MachineError
 from gpubench.plugin import load_plugins
 from gpubench.results import CaseResult, Run, read_run, write_run
-from gpubench.results.store import default_path, require_writable, slug
+from gpubench.results.destination import Content, require_room
+from gpubench.results.store import default_path, slug
 from gpubench.runner import Progress, run
 from gpubench.runner.doctor import find_devices
 from gpubench.runner.options import Options, Place
@@ -89,7 +90,7 @@ def prepared(source: Suite | Place, options: dict[str, Any]) -> Suite:
     folder = Path(checked.out or "results")
     if folder.is_file() and folder.suffix != ".json":
         raise InputError(f"--out: {folder} is a file, but each device has a result of its own; give a folder")
-    require_writable((folder.parent if folder.suffix == ".json" else folder) / f"{uuid.uuid4().hex}.json")
+    require_room((folder.parent if folder.suffix == ".json" else folder) / f"{uuid.uuid4().hex}.json", Content.RESULT)
     return suite
 
 
@@ -134,7 +135,7 @@ def save(member: Member, out: Place | None) -> None:
     assert member.run is not None
     path = result_path(member, out) or default_path(member.run)
     try:
-        require_writable(path)
+        require_room(path, Content.RESULT)
         write_run(member.run, path)
         member.run.path = str(path)
     except (OSError, InputError) as error:

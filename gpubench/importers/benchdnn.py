@@ -1,77 +1,157 @@
-"""Lists of convolutions in the descriptor syntax of oneDNN's benchdnn, such as mb32ic3ih224oc64kh7sh2ph3n"conv1"."""
+"""The lists of oneDNN's benchdnn: options, and the problems that follow them."""
 
 import re
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gpubench.errors import blaming
+from gpubench.importers.descriptors import READERS, driver_of
 from gpubench.importers.found import Found
-from gpubench.ops import Conv, Image
-from gpubench.ops.window import Slide
-from gpubench.suite.schema import validate
+from gpubench.suite import limits
+from gpubench.suite.names import choose
+from gpubench.text import read_text
 
-_ENTRY = re.compile(r"(g|mb|ic|oc|[iokspd][dhw])(-?[0-9]{1,10})_?")
-_DEFAULT_BATCH = 2
-
-
-def _numbers(descriptor: str) -> tuple[dict[str, int], str]:
-    """Its entries, and its name."""
-    numbers, at = {}, 0
-    while entry := _ENTRY.match(descriptor, at):
-        if entry[1] in numbers:
-            raise ValueError(f"{entry[1]} is given twice")
-        numbers[entry[1]], at = int(entry[2]), entry.end()
-    if descriptor[at : at + 1] not in ("", "n"):
-        raise ValueError(f"cannot read {descriptor[at:]!r:.60} as part of a convolution descriptor")
-    return numbers, descriptor[at + 1 :].strip('"')
+_OTHER_DRIVERS = (
+    "binary bnorm brgemm concat deconv eltwise gnorm graph lnorm lrn pool prelu reduction reorder resampling rnn "
+    "shuffle softmax sum zeropad"
+)
+_DRIVERS = (*READERS, *_OTHER_DRIVERS.split())
+_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_PASSES = {
+    **dict.fromkeys(("fwd_b", "fwd_d", "fwd_i"), "forward"),
+    "bwd_d": "gradient",
+    **dict.fromkeys(("bwd_w", "bwd_wb"), "coefficient"),
+}
+_MOST_INCLUDED = 1000  # files
 
 
-def _slide(numbers: dict[str, int], axis: str) -> Slide:
-    """Either of the padding and the output's size follows from the other. benchdnn's dilation counts from 0."""
-    for name in (f"i{axis}", f"k{axis}"):
-        if name not in numbers:
-            raise ValueError(f"{name} is missing")
-    size, kernel, stride = numbers[f"i{axis}"], numbers[f"k{axis}"], numbers.get(f"s{axis}", 1)
-    dilation, outputs = numbers.get(f"d{axis}", 0) + 1, numbers.get(f"o{axis}")
-    if stride < 1:
-        raise ValueError(f"s{axis} must be at least 1")
-    total = (outputs - 1) * stride + (kernel - 1) * dilation + 1 - size if outputs else 0
-    before = numbers.get(f"p{axis}", max(total, 0) // 2)
-    for after in (before, max(total - before, 0)):
-        slide = Slide(size, kernel, stride, before, after, dilation)
-        if outputs in (None, slide.outputs):
-            return slide
-    raise ValueError(f"o{axis}{outputs} does not follow from the input, kernel, stride and padding")
+@dataclass(frozen=True)
+class _Options:
+    """Those that change the work. Each holds until it is given again, or until --reset."""
+
+    driver: str | None = None
+    batches: tuple[int, ...] = (0,)  # 0 keeps a problem's own
+    directions: tuple[str, ...] = ()
+    types: tuple[str, ...] = ("f32",)
+    is_tf32: bool = False
+    relu: bool = False
+    match: str = ""
 
 
-def _conv(numbers: dict[str, int]) -> Conv:
-    for name in ("ic", "oc"):
-        if name not in numbers:
-            raise ValueError(f"{name} is missing")
-    axes = {name[1] for name in numbers if name[1:] in ("h", "w")}
-    down = Slide(1, 1, 1, 0, 0) if axes == {"w"} else _slide(numbers, "h")
-    across = _slide(numbers, "w") if "w" in axes else down
-    image = validate(Image, {"channels": numbers["ic"], "height": down.size, "width": across.size})
-    fields = {name: [getattr(down, name), getattr(across, name)] for name in ("kernel", "stride", "dilation")}
-    counts = {"batch": numbers.get("mb", _DEFAULT_BATCH), "filters": numbers["oc"], "groups": numbers.get("g", 1)}
-    padding = [[slide.before, slide.after] for slide in (down, across)]
-    return validate(Conv, {"input": image, **fields, **counts, "padding": padding, "bias": False})
-
-
-def read_descriptors(text: str) -> Found:
-    found = Found()
+def _words(text: str) -> list[tuple[int, str]]:
+    """Each with its line. A backslash at a line's end joins the next line's first word to its last."""
+    words: list[tuple[int, str]] = []
+    continues = False
     for number, line in enumerate(text.split("\n"), 1):
-        with blaming(f"line {number}"):
-            for word in re.findall(r'(?:"[^"]*"|[^\s#])+|#.*', line):
-                if word.startswith("-"):
-                    found.left_out[f"the option {word}"] += 1
-                elif not word.startswith("#") and word != "\\":
-                    _add(found, *_numbers(word))
-    return found
+        found = [word for word in re.findall(r'(?:"[^"]*"|[^\s#])+|#.*', line) if not word.startswith("#")]
+        joins, continues = continues, bool(found) and found[-1].endswith("\\")
+        found = [word for word in (word.removesuffix("\\") for word in found) if word]
+        if joins and found and words and words[-1][1].endswith((",", "+", ":", "=")):
+            words[-1] = words[-1][0], words[-1][1] + found.pop(0)
+        words += [(number, word) for word in found]
+    return words
 
 
-def _add(found: Found, numbers: dict[str, int], name: str) -> None:
-    if "id" in numbers:
-        found.left_out["3D convolution"] += 1
-        return
-    repeated = re.fullmatch(r"(.*)\*([1-9][0-9]{0,8})", name)
-    name, repeat = (repeated[1], int(repeated[2])) if repeated else (name, 1)
-    found.add(name.rpartition(":")[2], _conv(numbers), repeat)
+def is_list(text: str) -> bool:
+    """Whether its first word is an option or a problem."""
+    first = [word for _, word in _words(text[:100_000])[:1]]
+    return any(re.match(r"--[a-z]", word) or driver_of(word) for word in first)
+
+
+def read_descriptors(text: str, path: Path = Path()) -> Found:
+    """`path` is where included files are looked for. benchdnn keeps a driver's lists in a folder of its name."""
+    names = [path.absolute().parent.name, *path.name.split("_")[1:2]]
+    reader = _Reader(_Options(next((name for name in names if name in _DRIVERS), None)))
+    reader.read(text, (path,))
+    return reader.found
+
+
+class _Reader:
+    def __init__(self, options: _Options) -> None:
+        self.found, self._options, self._included = Found(), options, 0
+
+    def read(self, text: str, paths: tuple[Path, ...]) -> None:
+        """`paths` are this file's and those that include it."""
+        for line, word in _words(text):
+            with blaming(f"line {line}"):
+                if word.startswith("--batch="):
+                    self._include(word.partition("=")[2], paths)
+                elif word.startswith("-"):
+                    self._options = self._with_option(word)
+                else:
+                    self._add(word)
+
+    def _include(self, name: str, paths: tuple[Path, ...]) -> None:
+        places = [folder / name for path in paths for folder in (path.parent, *path.absolute().parents[1:3])]
+        if (path := next(filter(Path.is_file, places), None)) is None:
+            raise ValueError(f"--batch={name}: there is no such file beside this one")
+        if any(path.resolve() == other.resolve() for other in paths):
+            raise ValueError(f"--batch={name}: the file includes itself")
+        self._included += 1
+        limits.require_within(self._included, _MOST_INCLUDED, "or more included files")
+        with blaming(name):
+            self.read(read_text(path, limits.FILE_BYTES), (path, *paths))
+
+    def _with_option(self, word: str) -> _Options:
+        (name, _, given), options = word.removeprefix("--").partition("="), self._options
+        values = tuple(filter(None, given.lower().split(",")))
+        if name in _DRIVERS:
+            return _Options(name)
+        if name == "reset":
+            return _Options(options.driver)
+        if name == "mb":
+            if not all(re.fullmatch("[0-9]{1,9}", value) for value in values):
+                raise ValueError(f"--mb: expected whole numbers, got {given!r:.40}")
+            return replace(options, batches=tuple(map(int, values)) or (0,))
+        if name == "dir":
+            return replace(options, directions=tuple(choose("direction", value, _PASSES) for value in values))
+        if name in ("dt", "cfg"):
+            return replace(options, types=values or ("f32",))
+        if name == "match":
+            return replace(options, match=given)
+        if name == "attr-fpmath" and values in ((), ("strict",), ("tf32",)):
+            return replace(options, is_tf32=values == ("tf32",))
+        if name == "attr-post-ops":
+            options = replace(options, relu=values == ("relu",))
+            if values not in ((), ("relu",)):
+                self.found.left_out[f"the fused post-op {given}"] += 1
+            return options
+        if name in ("stag", "wtag") and options.driver == "matmul" and not set(values) <= {"ab", "abc", "abx", "any"}:
+            raise ValueError(f"{word}: a transposed operand is not read from this list; use a table with a_t and b_t")
+        self.found.left_out[f"the option {word}"] += 1
+        return options
+
+    def _add(self, descriptor: str) -> None:
+        options, found = self._options, self.found
+        driver = options.driver or driver_of(descriptor) or "conv"
+        if driver not in READERS:
+            raise ValueError(f"this is a list for benchdnn's {driver} driver; only {', '.join(READERS)} are read")
+        try:
+            is_chosen = re.search(options.match, descriptor)
+        except re.error as error:
+            raise ValueError(f"--match: {error}") from None
+        problem = READERS[driver](descriptor) if is_chosen else None
+        if is_chosen and problem is None:
+            found.left_out["3D convolution"] += 1
+        if problem is None:
+            return
+        op, passes = problem.op, tuple(dict.fromkeys(_PASSES[direction] for direction in options.directions))
+        if not op.stands_alone:
+            bias = any(direction in ("fwd_b", "bwd_wb") for direction in options.directions)
+            op = op.model_copy(update={"bias": bias, "relu": options.relu})
+        for dtype in self._dtypes():
+            for batch in (0,) if op.stands_alone else options.batches:
+                sized = op.with_batch(batch) if batch else op
+                found.add(problem.name, sized, problem.repeat, None if op.stands_alone else passes or None, dtype)
+        limits.require_within(len(found.layers), limits.TABLE_ROWS, "or more problems")
+
+    def _dtypes(self) -> list[str]:
+        """A type is one name, or one for each tensor, of which the first two are the operands'."""
+        dtypes = []
+        for types in self._options.types:
+            operands = set(re.findall(r"bf16|[a-z]+[0-9]+(?:_e[0-9]m[0-9])?", types)[:2])
+            if len(operands) == 1 and (dtype := _DTYPES.get(operands.pop())):
+                dtypes.append("tf32" if dtype == "float32" and self._options.is_tf32 else dtype)
+            else:
+                self.found.left_out[f"a problem in {types}"] += 1
+        return list(dict.fromkeys(dtypes))

@@ -24,9 +24,11 @@ class Found:
     left_out: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, name: str, op: Op, repeat: int = 1, passes: tuple[str, ...] | None = None) -> None:
+    def add(
+        self, name: str, op: Op, repeat: int = 1, passes: tuple[str, ...] | None = None, dtype: str = "float32"
+    ) -> None:
         limits.require_sane(op)
-        self.layers.append(Draft(name, op, repeat, passes))
+        self.layers.append(Draft(name, op, repeat, passes, dtype))
 
     def left_out_lines(self) -> list[str]:
         counts = [f"{clean(name)} x{count}".replace(" ", "\0") for name, count in self.left_out.most_common()]

@@ -1,6 +1,7 @@
 """Turns an ONNX graph's nodes into layers."""
 
 import math
+import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,14 @@ from gpubench.importers.onnx_file import load_graph
 from gpubench.importers.onnx_shapes import Shapes, attributes
 from gpubench.ops import OPS, AvgPool, Conv, Dense, Image, Lrn, Matmul, MaxPool, Op, Recurrent, Sequences, Vector
 from gpubench.suite.schema import validate
+
+_DTYPES = {"float": "float32", "float16": "float16", "bfloat16": "bfloat16"}
+_WHOLE_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+_WEIGHTS_NAME = re.compile(r"weight|bias|kernel|^onnx::|^p_|(^|[_./])[wb](_?\d+)?$", re.IGNORECASE)
+
+
+class _Mismatch(Exception):
+    """A node's input does not fit its weights, so some shape before it cannot be trusted."""
 
 
 class _LeftOut(Exception):
@@ -50,19 +59,32 @@ def _window(settings: dict[str, Any], image: Image, kernel: Any) -> dict[str, An
     return {"kernel": kernel, "stride": stride, "dilation": dilation, "padding": 0 if mode == "VALID" else padding}
 
 
+def _require_fit(given: int, taken: int, what: str) -> None:
+    if given != taken:
+        raise _Mismatch(f"gets {given:,} {what}, but its weights take {taken:,}")
+
+
+def _data_inputs(model: Any, shapes: Shapes) -> set[str]:
+    """An export without its weights has them as inputs. They have fixed sizes, and names that say what they are."""
+    names = [value.name for value in shapes.inputs]
+    if any(len(tensor.dims) > 1 and tensor.data_type not in _WHOLE_TYPES for tensor in model.graph.initializer):
+        return set(names)
+    return {*names[:1], *(name for name in names if name in shapes.symbolic_inputs or not _WEIGHTS_NAME.search(name))}
+
+
 class _Graph:
     def __init__(self, model: Any, shapes: Shapes) -> None:
         self._shapes, self._outputs = shapes, {value.name for value in model.graph.output}
         self._readers: dict[str, list[Any]] = defaultdict(list)
         names = [value.name for value in shapes.inputs]
-        # Weights that were left out of an export are inputs too, so only the first is sure to be data.
-        self._from_inputs, self._from_data = set(names), set(names[:1])
+        self._from_inputs, self._from_data = set(names), _data_inputs(model, shapes)
         for node in model.graph.node:
             for name in node.input:
                 self._readers[name].append(node)
             for reached in (self._from_inputs, self._from_data):
                 reached.update(filter(None, node.output) if reached.intersection(node.input) else ())
         self.folded: set[str] = set()  # the outputs of nodes that became part of a layer
+        self.flat_products: list[str] = []  # of two activations with no axis but their rows and columns
         self._first_batch: int | None = None
 
     def _shape(self, name: str) -> tuple[int, ...]:
@@ -86,7 +108,8 @@ class _Graph:
         return op
 
     def _conv(self, node: Any, settings: dict[str, Any]) -> Op:
-        fields, (filters, _, *kernel) = self._image(node), self._shape(node.input[1])
+        fields, (filters, channels, *kernel) = self._image(node), self._shape(node.input[1])
+        _require_fit(fields["input"].channels, channels * settings.get("group", 1), "channels")
         fields |= _window(settings, fields["input"], kernel) | {"filters": filters, "groups": settings.get("group", 1)}
         return self._weighted(Conv, node, fields)
 
@@ -113,12 +136,13 @@ class _Graph:
         return validate(Lrn, self._image(node) | factors | {"size": settings["size"]})
 
     def _gemm(self, node: Any, settings: dict[str, Any]) -> Op:
-        (first, *rest), b = self._shape(node.input[0]), self._shape(node.input[1])
+        a, b = self._shape(node.input[0]), self._shape(node.input[1])
         flips = {"transpose_a": bool(settings.get("transA")), "transpose_b": bool(settings.get("transB"))}
-        (m, k), n = (
-            (first, math.prod(rest))[:: -1 if flips["transpose_a"] else 1],
-            b[0] if flips["transpose_b"] else b[-1],
-        )
+        n, k = (b[0], math.prod(b[1:])) if flips["transpose_b"] else (b[-1], math.prod(b[:-1]))
+        # An input of more axes is flattened: after its first by old exporters, and before its last by runtimes.
+        features = a[0] if flips["transpose_a"] else k if k == a[-1] else math.prod(a[1:])
+        _require_fit(features, k, "features")
+        m = math.prod(a) // k
         if node.input[1] in self._from_data:
             return validate(Matmul, {"m": m, "n": n, "k": k, **flips})
         return self._weighted(Dense, node, {"batch": m, "input": validate(Vector, {"features": k}), "units": n})
@@ -126,6 +150,7 @@ class _Graph:
     def _matmul(self, node: Any, settings: dict[str, Any]) -> Op:
         a, b = (self._shape(name) for name in node.input)
         a, b = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
+        _require_fit(a[-1], b[-2], "features")
         if len(b) > 2 or node.input[1] in self._from_data:
             return validate(
                 Matmul, {"m": a[-2], "n": b[-1], "k": a[-1], "count": math.prod(np.broadcast_shapes(a[:-2], b[:-2]))}
@@ -141,12 +166,14 @@ class _Graph:
     def _recurrent(self, node: Any, settings: dict[str, Any]) -> Op:
         *lead, features = self._shape(node.input[0])
         steps, batch = lead[::-1] if settings.get("layout") else lead
+        _require_fit(features, (self._shapes.of(node.input[1]) or (features,))[-1], "features")
         units = settings.get("hidden_size") or self._shape(node.input[2])[-1]
         source = validate(Sequences, {"steps": steps, "features": features})
         fields = {"input": source, "batch": batch, "units": units, "direction": settings.get("direction", "forward")}
         return validate(OPS[node.op_type.lower()], fields)
 
-    def layer(self, node: Any) -> Op:
+    def layer(self, node: Any) -> tuple[Op, str]:
+        """The node's op and dtype."""
         makers = {
             "Conv": self._conv,
             "Gemm": self._gemm,
@@ -161,11 +188,19 @@ class _Graph:
         if not self._from_inputs.intersection(node.input):
             raise _LeftOut("of constants")
         try:
+            self._shape(node.input[0])
+            if (element := self._shapes.element_type(node.input[0])) not in _DTYPES:
+                raise _LeftOut(element)
             op = makers[node.op_type](node, attributes(node))
+        except _Mismatch as mismatch:
+            cause = "A Reshape before it may have a size frozen into it; export the model with that axis dynamic"
+            raise ValueError(f"the {node.op_type} {_name(node) or node.output[0]!r:.80} {mismatch}. {cause}") from None
         except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise _LeftOut(str(error) if isinstance(error, ValueError) else "malformed") from None
+        if op.stands_alone and (node.op_type == "Gemm" or all(len(self._shape(name)) < 3 for name in node.input)):
+            self.flat_products.append(_name(node) or node.output[0])
         self._first_batch = self._first_batch or (None if op.stands_alone else op.batch)
-        return op
+        return op, _DTYPES[element]
 
 
 def _rescaled(found: Found, shape: tuple[int, ...], batch: int) -> None:
@@ -194,11 +229,17 @@ def read_model(path: Path, batch: int | None, sizes: dict[str, int]) -> Found:
     for node in model.graph.node:
         if node.op_type != "Constant" and not graph.folded.intersection(node.output):
             try:
-                found.add(_name(node), graph.layer(node))
+                op, dtype = graph.layer(node)
+                found.add(_name(node), op, dtype=dtype)
             except _LeftOut as reason:
                 found.left_out[f"{node.op_type} ({reason})" if str(reason) else str(node.op_type)] += 1
     if shapes.batch_symbol and not batch:
         found.notes.append(f"The batch, '{shapes.batch_symbol}', is symbolic and was taken as 1; --batch sets it.")
     elif batch and not shapes.batch_symbol and found.layers:
+        if graph.flat_products:
+            raise ValueError(
+                f"--batch: the product '{graph.flat_products[0]}' may have the batch in its rows, its columns or both; "
+                "export the model with a symbolic batch"
+            )
         _rescaled(found, shapes.of(shapes.inputs[0].name) or (), batch)
     return found

@@ -46,6 +46,7 @@ class Shapes:
         self._types: dict[str, Any] = {}
         self.values: dict[str, np.ndarray] = {}
         self.batch_symbol: str | None = None
+        self.symbolic_inputs: set[str] = set()
         for tensor in graph.initializer:
             self._constant(tensor.name, tensor)
         for sparse in graph.sparse_initializer:
@@ -57,6 +58,8 @@ class Shapes:
             # Inference raises errors of every type on a graph that it does not like. Those values stay unknown.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 self._infer(node)
+                self._drop_windows_past_the_image(node)
+            self._require_same_size(node)
             if node.op_type in _KEEP_SHAPE.split() and node.input and node.output and self.of(node.output[0]) is None:
                 self._types[node.output[0]] = self._types.get(node.input[0], onnx.TypeProto())
             for name in node.output:
@@ -65,6 +68,34 @@ class Shapes:
 
     def of(self, name: str) -> tuple[int, ...] | None:
         return _dimensions(self._types[name]) if name in self._types else None
+
+    def element_type(self, name: str) -> str:
+        """In ONNX's words, such as float16."""
+        number = self._types[name].tensor_type.elem_type
+        return str(onnx.TensorProto.DataType.Name(number)).lower() if number else "float"
+
+    def _drop_windows_past_the_image(self, node: Any) -> None:
+        """In ceil mode, inference before opset 22 counts a window that starts in the padding. No runtime does."""
+        settings = attributes(node)
+        if node.op_type not in ("MaxPool", "AveragePool", "LpPool") or not settings.get("ceil_mode"):
+            return
+        sizes, axes = (self.of(node.input[0]) or ())[2:], len(settings["kernel_shape"])
+        strides, pads = settings.get("strides", [1] * axes), settings.get("pads", [0] * axes)
+        for name in filter(None, node.output):
+            dims = self._types[name].tensor_type.shape.dim[2:]
+            for dim, size, stride, before in zip(dims, sizes, strides, pads, strict=False):
+                dim.dim_value -= (dim.dim_value - 1) * stride >= size + before
+
+    def _require_same_size(self, node: Any) -> None:
+        """Inference takes a Reshape at its word, though the batch at which it was exported may be frozen into it."""
+        if node.op_type != "Reshape" or not (node.input and node.output):
+            return
+        before, after = self.of(node.input[0]), self.of(node.output[0])
+        if before is not None and after is not None and math.prod(before) != math.prod(after):
+            raise ValueError(
+                f"the Reshape {node.name or node.output[0]!r:.80} makes {list(after)} of {list(before)}: a size is "
+                "frozen into it. Import it at the sizes that it was exported with, or export it with that axis dynamic"
+            )
 
     def _sized(self, kind: Any) -> Any:
         for dim in kind.tensor_type.shape.dim:
@@ -76,7 +107,9 @@ class Shapes:
         open_axes: dict[str, int] = {}
         for value in self.inputs:
             for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-                if dim.dim_value <= 0:
+                # An empty cache has an axis of 0, but a batch of 0 is some exporters' way to leave it open.
+                if not dim.HasField("dim_value") or dim.dim_value < (1 if axis == 0 else 0):
+                    self.symbolic_inputs.add(value.name)
                     dim.dim_param = dim.dim_param.strip("?") or ("batch" if axis == 0 else f"{value.name}.{axis}")
                     open_axes.setdefault(dim.dim_param, axis)
         if unknown := [name for name in self._sizes if name not in open_axes]:

@@ -10,8 +10,9 @@ from gpubench.files import digest
 from gpubench.importers.found import Found, Published
 from gpubench.ops import Case
 from gpubench.results import CaseResult, Run, write_run
+from gpubench.results.destination import Content, require_room
 from gpubench.results.format import Machine, SuiteRecord, case_facts
-from gpubench.results.store import require_writable, slug
+from gpubench.results.store import slug
 from gpubench.suite.reader import parse_suite
 from gpubench.suite.writer import clean, merged, save_suite, sealed, suite_text
 
@@ -82,9 +83,7 @@ def write_results(found: Found, source: Path, out: Path, only: str | None, force
     ]
     paths = [out] if is_file else [out / slug(source.stem) / f"{name}.json" for name in names]
     for path in paths:
-        require_writable(path)
-        if path.exists() and not force and b'"imported": "' not in path.read_bytes():
-            raise InputError(f"{path} exists, and was left as it is; choose another place, or pass --force")
+        require_room(path, Content.RESULT if force else Content.IMPORTED)
     for device, path in zip(devices, paths, strict=True):
         try:
             write_run(_run(found, source, device, by_device[device]), path)

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
@@ -14,7 +15,8 @@ _NUMBER = re.compile(r"[0-9]{0,18}([.,]?)[0-9]{1,30}(?:[eE][+-]?[0-9]{1,2})?")
 
 
 def column_name(heading: str) -> str:
-    return re.sub(r"[\W_]+", "_", heading.strip().lower()).strip("_")
+    """hipBLASLt numbers its header lines, as in [0]:transA."""
+    return re.sub(r"[\W_]+", "_", re.sub(r"^\[\d+\]:", "", heading.strip().lower())).strip("_")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Table:
     headings: list[str]
     rows: list[tuple[int, list[str]]]  # each with its line
     decimal_marks: set[str]  # those that the file shows it uses
+    commented_out: int = 0  # rows
 
     def real(self, cell: str) -> float:
         number = _NUMBER.fullmatch(cell)
@@ -48,7 +51,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             cells = [cell.strip() for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not cells[0].startswith("#"):
+            if cells:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: not valid CSV: {error}") from None
@@ -66,13 +69,26 @@ def read_table(text: str, known: Callable[[list[str]], int]) -> Table:
     ]
     _, number, delimiter, headings = max(guesses, key=lambda guess: guess[:2], default=(0, 0, ",", []))
     body = "\n" * (1 - number) + "\n".join(lines[1 - number :])
-    rows = [(line, cells) for line, cells in _records(body, delimiter) if cells != headings]
-    numbers = (
-        _NUMBER.fullmatch(cell)
-        for cell in {cell for _, cells in rows for cell in cells}
-        if not _AMBIGUOUS.fullmatch(cell)
-    )
-    marks = {found[1] for found in numbers if found and found[1]}
-    # A file that shows neither mark is taken at its word, unless it has both.
-    unsure = {cell[-4] for _, cells in rows for cell in cells if _AMBIGUOUS.fullmatch(cell)} - {delimiter}
-    return Table(headings, rows, marks or unsure)
+    records = [(line, cells) for line, cells in _records(body, delimiter) if cells != headings]
+    records = [(line, cells) for line, cells in records if not cells[0].startswith("#") or _has_numbers(cells)]
+    # "#1 stem" is a layer's name. A mark that stands apart, or before a bare number, comments its row out.
+    rows = [(line, cells) for line, cells in records if not _is_commented_out(cells[0], headings[0])]
+    return Table(headings, rows, _decimal_marks([cells for _, cells in rows], delimiter), len(records) - len(rows))
+
+
+def _has_numbers(cells: list[str]) -> bool:
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= 2
+
+
+def _is_commented_out(cell: str, heading: str) -> bool:
+    is_a_label = column_name(heading) in ("", "name", "layer", "layer_name", "set", "id", "no", "index")
+    return cell.startswith("# ") or (cell.startswith("#") and not is_a_label)
+
+
+def _decimal_marks(rows: list[list[str]], delimiter: str) -> set[str]:
+    numbers = (_NUMBER.fullmatch(cell) for cell in set(chain(*rows)) if not _AMBIGUOUS.fullmatch(cell))
+    if marks := {found[1] for found in numbers if found and found[1]}:
+        return marks
+    # With nothing else to go by, 1.234 is a fraction between commas, or in a column that has no whole number.
+    unsure = [column for column in zip_longest(*rows, fillvalue="") if any(map(_AMBIGUOUS.fullmatch, column))]
+    return {"."} if delimiter == "," or not any(cell.isdigit() for cell in chain(*unsure)) else set()

@@ -5,21 +5,61 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
 from pydantic import PydanticUserError
 
 from gpubench.errors import InputError
-from gpubench.files import digest
+from gpubench.files import PACKAGE, digest
 
 # Each plugin's file, with the name that the user gave it.
 _FILES: dict[str, str] = {}
 _FIELD_FORM = "An op's field needs a type, as in `eps: float = 1e-5`; name, passes and updates need none"
 
 
+@dataclass(frozen=True)
+class Version:
+    """Another version of some plugins, to be run in their place."""
+
+    files: tuple[Path, ...]
+    tree: Path | None = None  # the working tree that they are of, and
+    copy: Path | None = None  # the folder that holds that version of it
+
+
 def load_plugins(paths: Iterable[str | os.PathLike[str]] = ()) -> None:
     """Imports installed plugins (the entry point group "gpubench.plugins") and the given files, each once."""
+    _load_installed()
+    for path in map(Path, paths):
+        _load_file(path, path)
+
+
+def load_version(paths: Iterable[str], version: Version) -> None:
+    """Like `load_plugins`. What the files import from the working tree comes from the version's copy too."""
+    if version.tree and version.copy:
+        inside = [Path(entry).resolve() for entry in sys.path if Path(entry).resolve().is_relative_to(version.tree)]
+        sys.path[:0] = [str(version.copy / entry.relative_to(version.tree)) for entry in inside]
+    _load_installed()
+    before = set(sys.modules)
+    for path, file in zip(paths, version.files, strict=True):
+        _load_file(file, Path(path))
+    if version.tree and version.copy:
+        for name in sys.modules.keys() - before:
+            _require_copy(name, version.tree, version.copy)
+
+
+def _require_copy(module: str, tree: Path, copy: Path) -> None:
+    """An editable install can lead to the working tree by another way than the search path."""
+    file = Path(getattr(sys.modules[module], "__dict__", {}).get("__file__") or "/").resolve()
+    if file.is_relative_to(tree) and (copy / file.relative_to(tree)).is_file() and not file.is_relative_to(PACKAGE):
+        raise InputError(
+            f"it imports {module} from the working tree, so both sides would run the same code. "
+            "Put the folder that holds that package on PYTHONPATH"
+        )
+
+
+def _load_installed() -> None:
     for entry in entry_points(group="gpubench.plugins"):
         try:
             entry.load()
@@ -27,23 +67,25 @@ def load_plugins(paths: Iterable[str | os.PathLike[str]] = ()) -> None:
             raise InputError(f"the installed plugin {entry.value} does not load: {explained(error)}") from None
         if file := getattr(sys.modules[entry.module], "__file__", None):
             _FILES[file] = file
-    for path in map(Path, paths):
-        # Named after the file's place, so that the worker knows an op's class by the same name.
-        module_name = f"gpubench_plugin_{digest(str(path.resolve()))}"
-        spec = importlib.util.spec_from_file_location(module_name, path.resolve())
-        if not path.is_file() or spec is None or spec.loader is None:
-            raise InputError(f"--plugin: {path} is not a Python file")
-        if module_name not in sys.modules:
-            module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-            sys.path.append(str(path.resolve().parent))
-            _FILES[str(path.resolve())] = path.name if path.is_absolute() else str(path)
-            try:
-                # Compiled afresh: cached bytecode misses an edit that keeps the file's size and second.
-                exec(compile(path.read_bytes(), str(path.resolve()), "exec"), module.__dict__)
-            except (Exception, SystemExit) as error:
-                del sys.modules[module_name]
-                place = "" if place_in_plugin(error) else f"{path}: "
-                raise InputError(f"--plugin: {place}{explained(error)}") from None
+
+
+def _load_file(path: Path, known_as: Path) -> None:
+    # Named after the file's place, so that the worker knows an op's class by the same name.
+    module_name = f"gpubench_plugin_{digest(str(known_as.resolve()))}"
+    spec = importlib.util.spec_from_file_location(module_name, path.resolve())
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"--plugin: {path} is not a Python file")
+    if module_name not in sys.modules:
+        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        sys.path.append(str(path.resolve().parent))
+        _FILES[str(path.resolve())] = path.name if path.is_absolute() else str(path)
+        try:
+            # Compiled afresh: cached bytecode misses an edit that keeps the file's size and second.
+            exec(compile(path.read_bytes(), str(path.resolve()), "exec"), module.__dict__)
+        except (Exception, SystemExit) as error:
+            del sys.modules[module_name]
+            place = "" if place_in_plugin(error) else f"{path}: "
+            raise InputError(f"--plugin: {place}{explained(error)}") from None
 
 
 def place_in_plugin(error: BaseException) -> str | None:

@@ -143,7 +143,7 @@ def speedups(title: str, part: pd.DataFrame) -> Chart:
 
 
 def trend_line(name: str, section: str, series: Series, trend: Trend) -> Chart:
-    dates = [f"{visit.started:%Y-%m-%d %H:%M:%S}" for visit in series.visits]
+    dates = [f"{row.run.started:%Y-%m-%d %H:%M:%S}" for row in series]
     line = {
         "x": dates,
         "y": series.times_ms,
@@ -154,7 +154,8 @@ def trend_line(name: str, section: str, series: Series, trend: Trend) -> Chart:
         "x": [dates[change.index] for change in trend.changes],
         "y": [change.after_ms for change in trend.changes],
         "text": [
-            "<br>".join(_text([f"{c.after_ms / c.before_ms - 1:+.1%} {c.commit}", *c.also])) for c in trend.changes
+            "<br>".join(_text([f"{c.after_ms / c.before_ms - 1:+.1%} {c.commits or c.commit}", *c.also]))
+            for c in trend.changes
         ],
         "mode": "markers",
         "marker": {

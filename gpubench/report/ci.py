@@ -4,12 +4,13 @@ import json
 from xml.etree import ElementTree
 
 from gpubench.errors import InputError
-from gpubench.report.page import Outcome, Page, printable
+from gpubench.report.page import Outcome, Page
+from gpubench.text import printable
 
 
 def _outcomes(page: Page, format_: str) -> list[Outcome]:
     if page.outcomes is None:
-        raise InputError(f"--format {format_} is for run, verify, report and gate")
+        raise InputError(f"--format {format_} is for run, verify, report, compare, gate and ab")
     return page.outcomes
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from gpubench.analysis.comparison import Comparison
+from gpubench.analysis.comparison import COMPARED, Comparison
 from gpubench.analysis.differences import short_commit
 from gpubench.analysis.sides import Side
 from gpubench.report import charts
-from gpubench.report.page import Cell, Page, Table, Tone, is_missing, number, ratio
+from gpubench.report.page import Cell, Outcome, Page, Table, Tone, is_missing, number, ratio
 from gpubench.report.steps import steps
-from gpubench.report.wording import SHORT_PASS, case_names, imported_note, tensor_core_notes
+from gpubench.report.wording import SHORT_PASS, case_names, full_name, imported_note, tensor_core_notes
 from gpubench.units import figure_text, listing
 
 _MOST_UNMATCHED = 30
@@ -78,9 +78,21 @@ def _summary_row(other: str, title: str, part: pd.DataFrame) -> list[Cell | str]
     return [other, title, f"{len(shared)} of {len(part)}", ratio(mean, "strong"), *totals]
 
 
+def _outcome(row: dict[Any, Any]) -> Outcome:
+    """A case fails if it is slower or failed on the other side. One that only the base failed has nothing to meet."""
+    verdict, has_failed = row["verdict"], row["other_failed"]
+    state: Any = "failure" if verdict == "slower" or has_failed else "passed" if verdict in COMPARED else "skipped"
+    change = row["note"] if is_missing(row["ratio"]) else f"{row['ratio'] - 1:+.1%} in time against {row['base']}"
+    ms = None if is_missing(row["other_ms"]) else row["other_ms"]
+    return Outcome(row["other"], full_name(row), state, f"{verdict}: {change}", ms)
+
+
 def comparison_page(comparison: Comparison) -> Page:
     frame, sides, base = comparison.frame, comparison.sides, comparison.sides[0].name
-    page = Page(f"{listing([side.name for side in sides[1:]])} against {base}", frame.drop(columns=["work", "case"]))
+    page = Page(
+        f"{listing([side.name for side in sides[1:]])} against {base}",
+        frame.drop(columns=["work", "case", "other_failed"]),
+    )
     if comparison.best:
         page.blocks.append(Cell("Each case is at each device's fastest backend.", "dim"))
     page.blocks += [imported_note(side.latest for side in sides)] if any(side.latest.imported for side in sides) else []
@@ -121,5 +133,11 @@ def comparison_page(comparison: Comparison) -> Page:
     page.blocks.append(
         Cell(", ".join(f"{count} {verdict}" for verdict, count in Counter(frame["verdict"]).items()) + ".", "strong")
     )
+    page.outcomes = list(map(_outcome, frame.to_dict("records")))
+    page.outcomes += [
+        Outcome(side.name, "complete", "failure", "the run is incomplete")
+        for side in sides[1:]
+        if not side.latest.complete
+    ]
     page.charts = lambda: [charts.speedups(f"Speed-up over {base}: {title}", part) for title, part in steps(frame)]
     return page

@@ -8,7 +8,6 @@ import pandas as pd
 from gpubench.analysis.fleet import Kind, Standing
 from gpubench.report.page import Cell, Page, Table, number, ratio
 from gpubench.report.wording import SHORT_PASS
-from gpubench.results.history import describe_key
 from gpubench.units import listing
 
 _MOST_KINDS, _MOST_OUTLIERS = 12, 8
@@ -18,15 +17,18 @@ _OUTLYING = ("slow", "slow in part", "fast")
 def _worst_case(standing: Standing) -> str:
     if standing.worst is None or standing.verdict == "fast":
         return ""
-    (key, factor), layer = standing.worst, standing.latest.times.get(standing.worst[0], ("",))[0]
-    pass_ = describe_key(key)["pass"]
+    key, factor = standing.worst
+    layer, pass_ = next(row.layer for row in standing.card.rows if row.key == key), key.columns["pass"]
     return f"{layer} {SHORT_PASS.get(pass_, pass_)} {factor - 1:+.0%}"
 
 
 def outlier_blocks(kinds: list[Kind]) -> list[Table | Cell]:
     """Nothing unless some devices are alike."""
     alike = [
-        member for kind in kinds if len({one.latest.card[1:] for one in kind.members}) > 1 for member in kind.members
+        member
+        for kind in kinds
+        if len({one.card.latest.card[1:] for one in kind.members}) > 1
+        for member in kind.members
     ]
     outliers = sorted((one for one in alike if one.verdict in _OUTLYING), key=lambda one: -one.relative)
     if not outliers:
@@ -37,7 +39,7 @@ def outlier_blocks(kinds: list[Kind]) -> list[Table | Cell]:
             one.device if len(kinds) > 1 else "",
             Cell(f"{one.relative - 1:+.1%}", "strong", one.relative),
             _worst_case(one),
-            Cell(", ".join([one.verdict, *one.conditions]), "warn" if one.verdict == "fast" else "bad"),
+            Cell(", ".join([one.verdict, *one.card.conditions]), "warn" if one.verdict == "fast" else "bad"),
         ]
         for one in outliers[:_MOST_OUTLIERS]
     ]
@@ -58,20 +60,25 @@ def _kind_row(kind: Kind) -> list[Cell | str]:
         if steps
         else [Cell("")] * 3
     )
-    device = kind.device + {"cpu": " (CPU)", "unknown": " (imported)"}.get(kind.members[0].latest.visit.kind, "")
+    device = kind.device + {"cpu": " (CPU)", "unknown": " (imported)"}.get(kind.members[0].card.latest.device.kind, "")
     return [device, str(len(kind.members)), *times, str(kind.shared), ratio(kind.speedup, "strong")]
 
 
 def fleet_page(kinds: list[Kind]) -> Page:
     members = [(kind, member) for kind in kinds for member in kind.members]
     records = [
-        {"name": one.name, "device": one.device, "machine": one.latest.card.host, "uuid": one.latest.card.uuid}
+        {
+            "name": one.name,
+            "device": one.device,
+            "machine": one.card.latest.card.host,
+            "uuid": one.card.latest.card.uuid,
+        }
         | {"step_ms": one.step_ms, "relative": one.relative, "verdict": one.verdict, "worst_case": _worst_case(one)}
         | {
             "device_speedup": kind.speedup,
-            "failed": one.latest.failed,
-            "complete": one.latest.complete,
-            "flags": one.conditions,
+            "failed": one.card.failed,
+            "complete": one.card.latest.complete,
+            "flags": one.card.conditions,
         }
         for kind, one in members
     ]

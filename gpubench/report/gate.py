@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,7 @@ from gpubench.analysis.gate import Finding
 from gpubench.report.page import Cell, Outcome, Page, Table, Tone, number
 from gpubench.report.wording import case_names, full_name, preamble
 from gpubench.results import Run
-from gpubench.results.history import Station, describe_key
+from gpubench.results.history import Station
 from gpubench.units import listing
 
 _COLUMNS = [
@@ -39,7 +40,7 @@ def _explanation(finding: Finding) -> str:
     return finding.reason + (f"; it coincides with {', '.join(finding.changes)}" if finding.changes else "")
 
 
-def gate_page(run: Run, findings: list[Finding], history: Path) -> Page:
+def gate_page(run: Run, findings: list[Finding], history: Path, warnings: Sequence[str] = ()) -> Page:
     records = [
         {
             "layer": f.layer,
@@ -49,7 +50,7 @@ def gate_page(run: Run, findings: list[Finding], history: Path) -> Page:
             "runs": f.runs,
             "coincides": list(f.changes),
         }
-        | describe_key(f.key)
+        | f.key.columns
         | {name: getattr(f.judgement, name, None) for name in ("baseline_ms", "ratio", "limit")}
         for f in findings
     ]
@@ -58,6 +59,7 @@ def gate_page(run: Run, findings: list[Finding], history: Path) -> Page:
     page = Page(
         f"{run.suite.name} on {Station.of(run)}: the gate {'FAILS' if failed else 'passes'}", frame, [*preamble(run)]
     )
+    page.blocks += [Cell(f"Warning: {warning}", "warn") for warning in warnings]
     named = sorted(
         zip(case_names(frame), findings, strict=True), key=lambda pair: (not pair[1].fails, not pair[1].suspect)
     )

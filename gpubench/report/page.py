@@ -1,6 +1,5 @@
 """What a command has to say, before any format. Every string in it is plain text, which each format escapes."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -68,11 +67,6 @@ class Page:
     blocks: list[Table | Cell] = field(default_factory=list)  # a Cell is a paragraph
     charts: Callable[[], list[Chart]] = list  # drawn only for HTML
     outcomes: list[Outcome] | None = None
-
-
-def printable(text: str) -> str:
-    """Result files come from other machines, so their text must not carry terminal escapes, or break XML."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", text)
 
 
 def is_missing(value: Any) -> bool:

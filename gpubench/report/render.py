@@ -11,7 +11,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from gpubench.report.ci import as_github_benchmark, as_junit
-from gpubench.report.page import Page, Table, is_missing, printable
+from gpubench.report.page import Page, Table, is_missing
+from gpubench.text import printable
 
 FORMATS = ("table", "csv", "json", "markdown", "html", "junit", "github-benchmark")
 _MOST_LAID_OUT = 500  # rows; rich takes about a millisecond for each
@@ -99,8 +100,11 @@ def _json(page: Page) -> str:
 def _csv(page: Page) -> str:
     def field(value: Any) -> Any:
         value = json.dumps(value) if isinstance(value, dict | list | tuple) else _plain(value)
-        # A spreadsheet would run such text as a formula.
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
+        if not isinstance(value, str):
+            return value
+        # A spreadsheet would run such text as a formula, and would start a new row at a carriage return.
+        text = printable(value)
+        return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
 
     return page.frame.astype(object).map(field).to_csv(index=False, lineterminator="\n")
 

@@ -1,5 +1,6 @@
 """The pages for one result: its times, its checks and its trials."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -22,7 +23,8 @@ from gpubench.report.wording import (
     tensor_core_notes,
 )
 from gpubench.results import Run, cases_frame
-from gpubench.results.frames import VENDOR, trials_frame
+from gpubench.results.frames import VENDOR, spread, trials_frame
+from gpubench.results.table import STEP, STEP_LAYER
 from gpubench.units import tile_text
 
 
@@ -94,8 +96,13 @@ def _outcomes(run: Run, frame: pd.DataFrame) -> list[Outcome]:
         detail = f"{device_text(run)}; tile {tile_text(None if is_missing(row['tile']) else row['tile'])}"
         return Outcome(run.suite.name, full_name(row), "passed", detail, ms, spread_ms)
 
+    whole = {"layer": STEP_LAYER, "pass": STEP, "kernel": "builtin", "tile": None}
+    timed_whole: list[Any] = [
+        whole | vars(step) | {"median_ms": step.median_ms or math.nan, "spread": spread(step.samples_ms) or math.nan}
+        for step in run.steps
+    ]
     unfinished = [] if run.complete else [Outcome(run.suite.name, "complete", "failure", "the run is incomplete")]
-    return [*map(outcome, frame.to_dict("records")), *unfinished]
+    return [*map(outcome, frame.to_dict("records") + timed_whole), *unfinished]
 
 
 def run_page(run: Run) -> Page:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from gpubench.backends.registry import baseline_backend
 from gpubench.results.format import CaseResult, Run
 from gpubench.results.store import Source, read_runs
+from gpubench.results.weights import JOINT, backward_of, repeats_in_step
 
 if TYPE_CHECKING:
     import pandas as pd
 
 VENDOR = baseline_backend()
-JOINT = "joint"  # the flag of a backward pass that a library cannot run apart from the other
 _FIGURES = [
     "median_ms", "spread", "gflop_s", "gb_s", "intensity", "roofline_ms", "roofline", "gain", "vendor_ms", "vs_vendor",
     "energy_j", "error", "bound", "step_ms", "batch_share", "tokens", "density", "loss", "perplexity",
@@ -48,16 +48,6 @@ def roofline(case: CaseResult, ceilings: dict[str, float]) -> tuple[float | None
     return max(limits) if limits else (None, None)
 
 
-def counts_in_step(run: Run) -> list[int]:
-    """How many times each case's time is part of a step. A joint coefficient pass includes its gradient pass."""
-    whole = {_backward(case) for case in run.cases if case.pass_ == "coefficient" and JOINT in case.flags}
-    return [0 if case.pass_ == "gradient" and _backward(case) in whole else case.repeat for case in run.cases]
-
-
-def _backward(case: CaseResult) -> tuple[object, ...]:
-    return case.layer, case.batch, case.dtype, case.backend, case.kernel
-
-
 def _vendor_times(run: Run) -> list[float | None]:
     """The vendor's time for each case's work. A joint backward pass is shared out as the case's own two are."""
 
@@ -66,14 +56,14 @@ def _vendor_times(run: Run) -> list[float | None]:
 
     timed = [case for case in run.cases if case.status == "ok" and case.median_ms]
     vendor = {case.work: case for case in timed if is_vendor(case)}
-    times = {(_backward(case), case.pass_): case.median_ms for case in timed}
+    times = {(backward_of(case), case.pass_): case.median_ms for case in timed}
 
     def time(case: CaseResult) -> float | None:
         theirs = vendor.get(case.work) if vendor and not is_vendor(case) else None
         if theirs is None or JOINT not in theirs.flags:
             return theirs.median_ms if theirs else None
-        whole = times.get((_backward(theirs), "coefficient"))
-        first, second = (times.get((_backward(case), name)) for name in ("coefficient", "gradient"))
+        whole = times.get((backward_of(theirs), "coefficient"))
+        first, second = (times.get((backward_of(case), name)) for name in ("coefficient", "gradient"))
         return whole * (case.median_ms or 0) / (first + second) if whole and first and second else None
 
     return [time(case) for case in run.cases]
@@ -113,7 +103,7 @@ def cases_frame(run: Run) -> "pd.DataFrame":
 
     rows = [
         _row(case, run, ms, count)
-        for case, ms, count in zip(run.cases, _vendor_times(run), counts_in_step(run), strict=True)
+        for case, ms, count in zip(run.cases, _vendor_times(run), repeats_in_step(run.cases), strict=True)
     ]
     frame = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FIGURES, float))
     where = {

@@ -1,61 +1,43 @@
-"""A folder of runs as each case's series of medians."""
+"""A table of results as each case's series of medians."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from gpubench.results.digests import Key, Station, Visit, read_digests
+import pandas as pd
 
-__all__ = ["History", "Key", "Series", "Station", "Visit", "describe_key", "load_history"]
+from gpubench.results.table import Key, Row, Station, read_table, rows_in
+
+__all__ = ["History", "Key", "Series", "Station", "history_of", "load_history"]
 
 
-@dataclass
-class Series:
-    """One case's passing times, oldest first."""
+class Series(list[Row]):
+    """One case's passing rows, oldest first, one a run."""
 
-    layer: str = ""  # its latest name
-    visits: list[Visit] = field(default_factory=list)
-    times_ms: list[float] = field(default_factory=list)
-    tiles: list[dict[str, int] | None] = field(default_factory=list)
+    @property
+    def layer(self) -> str:
+        """Its latest name."""
+        return self[-1].layer
+
+    @property
+    def times_ms(self) -> list[float]:
+        return [row.median_ms for row in self]
 
 
 History = dict[Station, dict[Key, Series]]
 
 
-def load_history(folder: Path, skipped: Callable[[str], object], before: datetime | None = None) -> History:
-    """Every sound result under a folder. Copies of one run count once, and other files are reported to `skipped`."""
-    runs = {
-        (run.visit.started, run.visit.id, run.card.station): (run.visit, run.times)
-        for run in read_digests(folder, skipped)
-        if run.times and (before is None or run.visit.started < before)
-    }
+def history_of(table: pd.DataFrame, before: datetime | None = None) -> History:
     history: History = defaultdict(lambda: defaultdict(Series))
-    for identity in sorted(runs, key=lambda identity: identity[:2]):
-        visit, times = runs.pop(identity)
-        cases = history[identity[2]]
-        for key, (layer, ms, tile) in times.items():
-            series = cases[key]
-            series.layer = layer
-            series.visits.append(visit)
-            series.times_ms.append(ms)
-            series.tiles.append(tile)
+    for row in rows_in(table[table["median_ms"].notna()]):
+        if before is None or row.run.started < before:
+            series = history[row.run.station][row.key]
+            if not series or series[-1].run is not row.run:  # of equal layers, the first gives the name
+                series.append(row)
     return {station: dict(cases) for station, cases in history.items()}
 
 
-def describe_key(key: Key) -> dict[str, Any]:
-    """A key as a frame's columns."""
-    op, shape, pass_, dtype = json.loads(key.work)
-    batch = shape.get("batch") if isinstance(shape, dict) else None
-    return {
-        "op": op,
-        "pass": pass_,
-        "dtype": dtype,
-        "batch": batch,
-        "backend": key.backend,
-        "kernel": key.kernel,
-        "flush": key.flush,
-    }
+def load_history(folder: Path, skipped: Callable[[str], object], before: datetime | None = None) -> History:
+    """Every sound result under a folder. Other files are reported to `skipped`."""
+    return history_of(read_table(folder, skipped), before)

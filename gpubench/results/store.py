@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -23,19 +22,6 @@ def slug(name: str) -> str:
 
 def default_path(run: Run) -> Path:
     return Path("results", slug(run.suite.name), slug(run.device.name), f"{run.started:%Y%m%dT%H%M%SZ}-{run.id}.json")
-
-
-def require_writable(path: Path) -> None:
-    """Fails now, rather than after the work, if a result cannot go here or would replace something else."""
-    try:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder; give --out a file name")
-        if path.exists() and not (path.is_file() and (not path.stat().st_size or b'"format"' in path.read_bytes())):
-            raise InputError(f"{path} exists and is not a result file; it was left as it is")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}; choose another place with --out") from None
 
 
 def write_run(run: Run, path: Path) -> None:

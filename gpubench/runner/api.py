@@ -1,5 +1,6 @@
 """`run` and `verify`: a suite in, a result out."""
 
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from gpubench.errors import InputError, suggest
 from gpubench.files import trim_cache
 from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
+from gpubench.results.destination import Content, require_room
 from gpubench.results.frames import VENDOR
-from gpubench.results.store import require_writable
 from gpubench.runner.checked import CheckedRun
 from gpubench.runner.context import Context
 from gpubench.runner.earlier import EarlierTiles
@@ -47,13 +48,18 @@ def _backends(options: Options, timed: bool) -> list[str]:
     return [OWN_BACKENDS, *named] if not named or (timed and named == [VENDOR]) else named
 
 
+def opening_of(options: Options, timed: bool) -> Open:
+    plugins = tuple(str(Path(path).resolve()) for path in options.plugins)
+    return Open(options.wanted_device, tuple(_backends(options, timed)), plugins, options.flush, bool(options.dump))
+
+
 def _chosen(names: list[str], options: Options) -> list[str]:
     """A chain has one kernel a case: the one that is asked for where there is one, and otherwise the backend's own."""
     asked = [name for name in names if name in options.kernels]
     return (asked or names)[:1] if options.chains else asked if options.kernels else names
 
 
-def _jobs(entries: list[Entry], hello: Hello, options: Options) -> list[tuple[Entry, Job]]:
+def jobs_of(entries: list[Entry], hello: Hello, options: Options) -> list[tuple[Entry, Job]]:
     """A case's jobs are neighbours, so that they share its reference."""
     known = sorted({name for names in hello.kernels.values() for name in names})
     for name in options.kernels:
@@ -95,14 +101,12 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
     images = load_images(Path(options.images), entries, warn) if options.images else None
     earlier = EarlierTiles(read_run(options.tiles_from)) if options.tiles_from else None
     if options.out:
-        require_writable(Path(options.out))
+        require_room(Path(options.out), Content.RESULT if timed else Content.CHECKS)
     if options.dump:
-        require_writable(Path(options.dump, "dump.npz"))
-    plugins = tuple(str(Path(path).resolve()) for path in options.plugins)
-    opening = Open(options.wanted_device, tuple(_backends(options, timed)), plugins, options.flush, bool(options.dump))
-    with Supervisor(opening, options.timeout, warn) as worker:
+        require_room(Path(options.dump, f"{uuid.uuid4().hex}.npz"), Content.OTHER)
+    with Supervisor(opening_of(options, timed), options.timeout, warn) as worker:
         hello = worker.hello()
-        jobs, effort = _jobs(entries, hello, options), options.effort(hello.device.kind, suite.trials)
+        jobs, effort = jobs_of(entries, hello, options), options.effort(hello.device.kind, suite.trials)
         recorder, complete = Recorder(suite, hello, options.labels, timed, warn), False
         recorder.run.settings = _settings(options, effort, timed)
         compilers = CompilerPool(core_count(), warn)
@@ -136,4 +140,5 @@ def _settings(options: Options, effort: Effort, timed: bool) -> dict[str, Any]:
         "budget_s": effort.budget_s,
         "seed": effort.seed,
         "samples": options.samples,
+        "layers": list(options.layers),
     }

@@ -11,9 +11,10 @@ from typing import Any
 
 from gpubench.ops import Case
 from gpubench.results import CaseResult, Run, write_run
+from gpubench.results.destination import Content, require_room
 from gpubench.results.format import Machine, StepResult, SuiteRecord, case_facts
 from gpubench.results.frames import roofline
-from gpubench.results.store import default_path, require_writable
+from gpubench.results.store import default_path
 from gpubench.runner.finding import Finding
 from gpubench.runner.options import Labels
 from gpubench.runner.provenance import git_state
@@ -34,6 +35,14 @@ def _fields(outcome: Passed | Failed | Skipped, record: type[CaseResult | StepRe
     return {"status": "ok"} | {name: value for name, value in vars(outcome).items() if name in record.model_fields}
 
 
+def _stamp(path: Path | None) -> tuple[int, int] | None:
+    """Changes whenever the file is written. None if there is none."""
+    try:
+        return (path.stat().st_ino, path.stat().st_mtime_ns) if path else None
+    except OSError:
+        return None
+
+
 class Recorder:
     def __init__(self, suite: Suite, hello: Hello, labels: Labels, save: bool, warn: Callable[[str], None]) -> None:
         self._began, self._warn = time.monotonic(), warn
@@ -51,7 +60,8 @@ class Recorder:
         self._path = labels.out or (default_path(self.run) if save else None)
         self._saved_at, self._saving_s = 0.0, 0.0
         if self._path:
-            require_writable(self._path)
+            require_room(self._path, Content.RESULT if save else Content.CHECKS)
+        self._left = _stamp(self._path)
 
     def add(self, entry: Entry, job: Job, finding: Finding) -> CaseResult:
         kernel = {"backend": job.backend, "kernel": job.kernel or "builtin"}
@@ -94,9 +104,13 @@ class Recorder:
     def _save(self) -> bool:
         began = time.monotonic()
         self.run.seconds = round(began - self._began, 2)
+        if self._path and _stamp(self._path) not in (self._left, None):
+            taken, self._path = self._path, self._path.with_stem(f"{self._path.stem}-{self.run.id}")
+            self._warn(f"something else has written {taken} since this run began, so it is saved as {self._path}.")
         if self._path:
             try:
                 write_run(self.run, self._path)
+                self._left = _stamp(self._path)
             except OSError as error:
                 self._warn(
                     f"cannot write {self._path}: {error.strerror}. The run goes on, and tries again after each case."

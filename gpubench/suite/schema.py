@@ -9,6 +9,7 @@ from gpubench.errors import suggest
 from gpubench.ops.fields import Count, Fields, Switch, whole
 from gpubench.suite import limits
 from gpubench.suite.names import dtype_name, pass_name
+from gpubench.text import CONTROLS
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -58,7 +59,7 @@ def _parameters(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _printable(name: str) -> str:
-    if not name.strip() or not name.isprintable():
+    if not name.strip() or CONTROLS.search(name):
         raise ValueError(f"{name!r} is blank or has control characters")
     return name
 

@@ -11,6 +11,7 @@ from typing import Any
 from gpubench.errors import InputError
 from gpubench.files import digest, write_atomically
 from gpubench.ops import Op, Pool
+from gpubench.text import printable
 
 _SEAL = "# Until this file is edited, another import may replace it: "
 
@@ -21,10 +22,11 @@ class Draft:
     op: Op
     repeat: int = 1
     passes: tuple[str, ...] | None = None
+    dtype: str = "float32"
 
 
 def clean(text: str) -> str:
-    return " ".join("".join(character if character.isprintable() else " " for character in text[:200]).split())
+    return re.sub(" +", " ", printable(text[:200])).strip()
 
 
 def merged(drafts: Iterable[Draft]) -> list[Draft]:
@@ -32,15 +34,15 @@ def merged(drafts: Iterable[Draft]) -> list[Draft]:
     distinct: dict[object, Draft] = {}
     names: Counter[str] = Counter()
     for draft in drafts:
-        if held := distinct.get((draft.op, draft.passes)):
-            distinct[draft.op, draft.passes] = replace(held, repeat=held.repeat + draft.repeat)
+        if held := distinct.get((draft.op, draft.passes, draft.dtype)):
+            distinct[draft.op, draft.passes, draft.dtype] = replace(held, repeat=held.repeat + draft.repeat)
             continue
         name = wanted = clean(draft.name) or f"{draft.op.name}{len(distinct) + 1}"
         while name in names:
             names[wanted] += 1
             name = f"{wanted}-{names[wanted]}"
         names[name] = 1
-        distinct[draft.op, draft.passes] = replace(draft, name=name)
+        distinct[draft.op, draft.passes, draft.dtype] = replace(draft, name=name)
     return list(distinct.values())
 
 
@@ -69,6 +71,8 @@ def _fields(op: Op) -> dict[str, Any]:
 def suite_text(top: dict[str, Any], drafts: Sequence[Draft], comments: Iterable[str] = ()) -> str:
     batches = Counter(draft.op.batch for draft in drafts if not draft.op.stands_alone)
     top = top | ({"batch": batches.most_common(1)[0][0]} if batches else {})
+    (dtype, _), *_ = Counter(draft.dtype for draft in drafts).most_common(1) or [("float32", 0)]
+    top |= {"dtype": dtype} if dtype != "float32" else {}
     lines = [*(f"# {comment}" for comment in comments), *(f"{key} = {_toml(value)}" for key, value in top.items())]
     previous = None
     for draft in drafts:
@@ -77,6 +81,7 @@ def suite_text(top: dict[str, Any], drafts: Sequence[Draft], comments: Iterable[
             table |= {"input": op.describe()["input"]} if dict(op)["input"] != previous else {}
             table |= {"batch": op.batch} if op.batch != top["batch"] else {}
         table |= _fields(op) | ({"repeat": draft.repeat} if draft.repeat > 1 else {})
+        table |= {"dtype": draft.dtype} if draft.dtype != dtype else {}
         table |= {"passes": draft.passes} if draft.passes else {}
         lines += ["", "[[layer]]", *(f"{key} = {_toml(value)}" for key, value in table.items())]
         previous = op.output or previous

@@ -9,6 +9,7 @@ import numpy as np
 from gpubench.backends import Tile
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case
+from gpubench.plugin.loading import Version
 from gpubench.results.format import Trial
 from gpubench.worker.replies import Candidates, Failed, Hello, Measured, PackedBuild, Passed, Plan, Skipped
 
@@ -56,6 +57,7 @@ class Open(Request[Hello]):
     plugins: tuple[str, ...] = ()
     flush: bool = True
     true_outputs: bool = False  # a backward pass reads its layer's real output, as a dump needs
+    version: Version | None = None  # of the plugins, to load in their place
 
 
 @dataclass(frozen=True)

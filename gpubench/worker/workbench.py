@@ -14,7 +14,7 @@ from gpubench.measure.ledger import Ledger
 from gpubench.measure.reference import Reference
 from gpubench.measure.shelf import Shelf
 from gpubench.ops import OPS, Arrays, Case
-from gpubench.plugin import load_plugins
+from gpubench.plugin.loading import load_plugins, load_version
 from gpubench.worker.replies import Hello
 from gpubench.worker.requests import OWN_BACKENDS, Job, Open
 from gpubench.worker.versions import library_versions
@@ -37,7 +37,10 @@ class Workbench:
         self._open: tuple[Job, Bench] | None = None
         self._reference: Reference | None = None
 
-        load_plugins(request.plugins)
+        if request.version:
+            load_version(request.plugins, request.version)
+        else:
+            load_plugins(request.plugins)
         own = default_backends(info.kind)
         # A backend that a plugin has a kernel for counts as asked for.
         added = [name for name, _, _ in PLUGIN_KERNELS if info.kind in BACKENDS[name]]

@@ -1,7 +1,9 @@
 import pytest
 
 import gpubench
+from gpubench.analysis.fleet import CardRuns, survey
 from gpubench.errors import InputError
+from gpubench.results.table import rows_of
 from tests.runs import case, made_up, save
 
 
@@ -36,3 +38,21 @@ def test_a_folder_pools_each_devices_runs_and_takes_their_noise(tmp_path):
     assert (row["base"], row["other"], row["verdict"]) == ("Card A", "Card B", "unclear")
     with pytest.raises(InputError, match="two or more"):
         gpubench.compare(tmp_path / "a0.json")
+
+
+def test_a_folder_counts_a_renamed_layer_once_and_forgets_a_removed_one(tmp_path):
+    for device in ("Card A", "Card B"):
+        save(tmp_path / f"{device}0.json", 0, [1, 2, 4], device)
+        save(tmp_path / f"{device}1.json", 1, [case(0, 1, layer="renamed"), case(1, 2)], device)
+        save(tmp_path / f"{device}2.json", 2, [case(1, 2)], device, settings={"layers": ["layer1"]})
+    assert sorted(gpubench.compare(tmp_path)["layer"]) == ["layer1", "renamed"]
+
+
+@pytest.mark.parametrize(("own", "step_ms"), [([], 10), ([6.0, 7.0], 13), ([20.0, 30.0], 50)])
+def test_a_joint_backward_pass_counts_once_in_every_total(own, step_ms):
+    passes = [{"pass": name} for name in ("coefficient", "gradient")]
+    cases = [case(0, ms, **pass_) for ms, pass_ in zip(own, passes, strict=False)]
+    cases += [case(0, 10.0, backend="torch", flags=["joint"], **pass_) for pass_ in passes]
+    (kind,) = survey({"a": CardRuns([rows_of(made_up(0, cases))])}, 0.03)
+    frame = gpubench.compare(made_up(0, cases), made_up(1, cases), best=True)
+    assert kind.members[0].step_ms == (frame["base_ms"] * frame["repeat"]).sum() == step_ms

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from gpubench.analysis import change_points, judge
-from gpubench.analysis.judgement import judge_against_best
 
 
 def noisy(count, noise=0.01, seed=0):
@@ -34,32 +33,32 @@ def test_the_limit_follows_the_noise_the_threshold_and_the_number_of_cases():
 
 @pytest.mark.parametrize("history", [[], [1.0] * 4, [1.0, None, float("nan"), 0.0, 1.0, 1.0]])
 def test_too_little_history_is_inconclusive_and_says_so(history):
-    for found in (judge(history, [2, 2]), judge_against_best(history, [2, 2])):
-        assert found.verdict == "inconclusive" and "too little history" in found.reason
+    found = judge(history, [2, 2])
+    assert found.verdict == "inconclusive" and "too little history" in found.reason
 
 
 def test_one_lucky_night_does_not_make_the_next_a_regression():
     history = [*noisy(19), 0.6]
-    assert judge(history, [1, 1]).verdict == judge_against_best(history, [1, 1]).verdict == "same"
+    assert judge(history, [1, 1]).verdict == "same"
 
 
 def test_a_regression_never_slides_into_the_baseline():
     history = [*noisy(10), *(1.2 * noisy(500))]
-    assert judge_against_best(history, [1.2]).verdict == "regression"
-    assert judge_against_best(history, [1.0]).verdict == "same"
-    assert judge_against_best(history, [1.2], since=10).verdict == "same"
+    assert judge(history, [1.2]).verdict == "regression"
+    assert judge(history, [1.0]).verdict == "same"
+    assert judge(history, [1.2], since=10).verdict == "same"
 
 
 @pytest.mark.parametrize("steady", [0, 30])
 def test_a_drift_of_one_percent_a_night_is_caught_within_two_weeks(steady):
     times = np.concatenate([np.ones(steady), 1.01 ** np.arange(1, 15)]) * noisy(steady + 14, 0.005)
-    assert judge_against_best(times[:-1], times[-1:], cases=29).verdict == "regression"
+    assert judge(times[:-1], times[-1:], cases=29).verdict == "regression"
 
 
 @pytest.mark.parametrize("nights", [6, 20, 400])
 def test_200_unchanged_series_raise_no_alarm(nights):
     series = [noisy(nights, 0.04, seed) for seed in range(200)]
-    assert "regression" not in {judge_against_best(s[:-1], s[-1:], cases=200).verdict for s in series}
+    assert "regression" not in {judge(s[:-1], s[-1:], cases=200).verdict for s in series}
 
 
 def test_change_points_find_steps_and_short_episodes_but_not_outliers():
@@ -72,17 +71,40 @@ def test_change_points_find_steps_and_short_episodes_but_not_outliers():
     assert change_points(times) == [700, 1200, 1206, 1998]
 
 
-def test_a_slow_mode_that_comes_and_goes_raises_the_limit_but_one_past_regression_does_not():
-    erratic, mended = noisy(30), noisy(30)
-    erratic[[5, 12, 13, 20]] *= 1.3
-    mended[5:12] *= 1.3
-    mended[20] *= 1.3
-    assert [judge_against_best(erratic, [ms, ms]).verdict for ms in (1.3, 1.5)] == ["same", "regression"]
-    assert judge_against_best(mended, [1.1, 1.1]).verdict == "regression"
+def nights_to_fail(history, factor, **options):
+    """How many slow nights it takes."""
+    verdicts = (judge([*history, *[factor] * count], factor, **options).verdict for count in range(50))
+    return next(count for count, verdict in enumerate(verdicts, 1) if verdict == "regression")
 
 
-def test_a_patient_caller_sees_a_slowdown_smaller_than_the_disturbances():
+def with_episodes(*episodes):
+    history = noisy(30)
+    for first, length in episodes:
+        history[first : first + length] *= 2
+    return history
+
+
+@pytest.mark.parametrize("episodes", [[(8, 1), (20, 1)], [(5, 2), (15, 3)], [(5, 7), (18, 6)], []])
+def test_after_spikes_or_mended_regressions_a_lasting_slowdown_fails_and_a_larger_one_no_later(episodes):
+    nights = [nights_to_fail(with_episodes(*episodes), factor, cases=29) for factor in (1.1, 1.3, 1.5, 2, 3, 5, 50)]
+    assert nights == sorted(nights, reverse=True) and nights[0] <= 5
+    assert judge(with_episodes(*episodes), 2, cases=29).limit < 1.1
+
+
+def test_a_machine_that_has_had_spikes_needs_more_measurements_and_one_normal_time_clears_it():
     history = [2.0 if day % 4 == 2 else 1 + day % 3 / 100 for day in range(20)]
-    assert judge_against_best(history, [1.3, 1.3]).verdict == "same"
-    assert judge_against_best(history, [2, 1.3], patient=True).verdict == "regression"
-    assert judge_against_best(history, [2, 1.02], patient=True).verdict == "same"
+    assert judge(history, [2, 2]).verdict == "inconclusive"
+    assert judge(history, [2, 1.3, 1.3, 1.3, 1.3]).verdict == "regression"
+    assert judge(history, [2, 2, 2, 1.02]).verdict == "same"
+
+
+def test_disturbed_runs_are_no_part_of_the_noise_and_fail_only_when_they_last():
+    history, flags = [1.0, 1.25] * 10, [False, True] * 10
+    assert judge([*history, 1], [1.15, 1.15]).verdict == "same"
+    assert judge([*history, 1], [1.15, 1.15], disturbed=[*flags, False, False, False]).verdict == "regression"
+    verdicts = [judge(noisy(20), [2] * count, disturbed=[False] * 20 + [True] * count) for count in (2, 5)]
+    assert [one.verdict for one in verdicts] == ["inconclusive", "regression"] and "throttled" in verdicts[0].reason
+
+
+def test_flags_on_every_run_say_nothing():
+    assert judge(noisy(20), [1.2, 1.2], disturbed=[True] * 22).verdict == "regression"

@@ -1,5 +1,6 @@
 """compare, gate, accept and history as a user runs them."""
 
+import errno
 import json
 import os
 import shutil
@@ -11,11 +12,12 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.kills import PLUGIN
-from gpubench.analysis.gate import gate
+from gpubench.cli.groups import ClusterFlags
+from gpubench.cli.night import Night
+from gpubench.cli.options import share
 from gpubench.results import read_run, write_run
-from gpubench.results.history import Station, load_history
 from tests.conftest import ROOT
-from tests.runs import case, made_up, save
+from tests.runs import case, save
 
 
 @pytest.fixture
@@ -135,19 +137,49 @@ def test_the_nightly_script_confirms_a_slower_plugin_at_once_and_clears_a_fluke(
     )
 
 
-def test_a_cpu_with_neighbours_fails_only_what_they_cannot_explain(workdir):
-    def verdicts(*nights, spikes=True):
-        shutil.rmtree("h", ignore_errors=True)
-        history = [[2.0 if spikes and day % 5 == 2 else 1.0, 1.0] for day in range(15)]
-        for day, cases in enumerate([*history, *nights]):
-            run = made_up(day, cases)
-            run.device = run.device.model_copy(update={"kind": "cpu"})
-            write_run(run, Path(f"h/{day}.json"))
-        return [
-            finding.verdict for finding in gate(run, load_history(Path("h"), pytest.fail, run.started)[Station.of(run)])
-        ]
+TINY = ("smoke", "--layer", "matmul", "--no-tune", "--samples", 3, "--history", "h", "--reports", "out")
 
-    assert verdicts(*[[2, 2]] * 4) == ["inconclusive"] * 2
-    assert verdicts(*[[2, 2]] * 2, spikes=False) == ["regression"] * 2
-    assert verdicts(*[[2, 1.1]] * 5) == verdicts(*[[1.3, 5]] * 2) == ["regression"] * 2
-    assert verdicts([1.3, 1.1], [2, 1.1]) == ["inconclusive"] * 2
+
+def failures(path="out/junit.xml"):
+    return [failure.get("message") for failure in ElementTree.parse(path).iter("failure")]
+
+
+def test_a_night_on_all_devices_is_judged(cli):
+    cli("nightly", *TINY, "--device", "all", CUDA_VISIBLE_DEVICES="")
+    (first,) = Path("h").iterdir()
+    run = read_run(first)
+    run.cases.append(run.cases[0].model_copy(update={"layer": "gone", "shape": {"m": 1}}))
+    write_run(run, first)
+    cli("nightly", *TINY, "--device", "all", code=1, CUDA_VISIBLE_DEVICES="")
+    assert [message.partition(":")[0] for message in failures()] == ["vanished"]
+
+
+def test_a_night_that_could_not_be_kept_or_judged_fails(workdir, monkeypatch):
+    def no_room(run, path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    keywords = {"device": "cpu", "layers": ["matmul"], "tune": False, "samples": 3}
+    monkeypatch.setattr("gpubench.runner.recorder.write_run", no_room)
+    assert Night(Path("h"), Path("out"), 0.06).run("smoke", keywords, ClusterFlags()) == 3
+    assert "could not be saved" in failures()[0]
+    assert Night(Path("h"), Path("out"), 0.06).run("absent.toml", keywords, ClusterFlags()) == 2
+    assert "absent.toml" in failures()[0] and "not judged" in Path("out/summary.md").read_text()
+
+
+def test_compare_can_fail_a_slower_or_wrong_case(cli):
+    save(Path("a.json"), 0, [1, 1, 1])
+    save(Path("b.json"), 1, [2, 1, case(2, None, status="wrong", reason="NaN")])
+    cli("compare", "a.json", "b.json")
+    cli("compare", "a.json", "b.json", "--fail-on-slower", "--out", "j.xml", code=1)
+    assert [message.partition(":")[0] for message in failures("j.xml")] == ["slower", "failed"]
+    cli("compare", "b.json", "a.json", "--fail-on-slower")
+    save(Path("c.json"), 2, [case(7, 1)])
+    assert "nothing was judged" in cli("compare", "a.json", "c.json", "--fail-on-slower", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "size", "warns"),
+    [("0.5", 0.5, True), ("1", 0.01, True), ("0.05", 0.05, False), ("5", 0.05, False), ("0.5%", 0.005, False)],
+)
+def test_a_threshold_that_could_mean_two_things_says_which(capsys, text, size, warns):
+    assert share(text, 0) == size and ("is taken as" in capsys.readouterr().err) == warns

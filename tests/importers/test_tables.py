@@ -31,6 +31,9 @@ def layers(text, name="in.csv", encoding="utf-8"):
     ("text", "encoding"),
     [
         (GEMM, "utf-8-sig"),
+        ("Größen für die Prüfung,,\n" + GEMM, "cp1252"),
+        (GEMM, "utf-16-be"),
+        (GEMM, "utf-32"),
         (GEMM.replace("\n", "\r\n"), "utf-16"),
         (GEMM.replace(",", "\t").replace("\n", "\r"), "utf-16-le"),
         ("sep=;\n" + GEMM.replace(",", ";").replace(".", ","), "utf-8"),
@@ -92,7 +95,7 @@ def test_benchdnn_descriptors_follow_its_rules(workdir):
     )
     assert (uneven.op.batch, uneven.op.padding, uneven.op.output_shape) == (2, ((0, 1), (0, 1)), (8, 112, 112))
     assert (line.op.dilation, line.op.output_shape) == ((1, 2), (2, 1, 5))
-    assert "the option --dir=FWD_B x1, 3D convolution x1" in Path("out.toml").read_text()
+    assert same.op.bias and same.passes == ("forward",) and "3D convolution x1" in Path("out.toml").read_text()
     with pytest.raises(InputError, match="line 2: oh2 does not follow"):
         layers("\nic1ih9oc1oh2kh1ph0", "shapes")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpubench.results import read_run
-from gpubench.results.digests import Key, digest_of
+from gpubench.results.table import Key, rows_of
 from tests.conftest import ROOT
 
 HEAD = "import numpy as np\nfrom gpubench import plugin\n"
@@ -59,7 +59,7 @@ def test_constant_inputs_and_an_inexact_algorithm_are_recorded_and_the_first_is_
     assert (
         Key.of(plain).kernel == "mine"
         and Key.of(plain) != Key.of(declared)
-        and Key.of(declared) in digest_of(runs[1]).times
+        and Key.of(declared) in {row.key for row in rows_of(runs[1])}
     )
 
 

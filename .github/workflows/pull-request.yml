@@ -1,0 +1,29 @@
+# Times a pull request's kernels against its base's. docs/pull-requests.md explains it.
+name: pull request
+
+on: pull_request
+
+permissions:
+  contents: read
+
+env:
+  SUITE: examples/leaky_relu.toml
+  PLUGIN: examples/cupy_leaky_relu.py
+
+jobs:
+  ab:
+    # A plugin is code, and a fork's must not run on this machine.
+    if: vars.GPUBENCH_MACHINE != '' && github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 2 # the merge with the base, and its parents
+
+      - name: Time both versions
+        run: make ab SUITE="$SUITE" ARGS="--plugin $PLUGIN --base HEAD^1 --save reports/ab.md --save reports/ab.xml"
+
+      - name: Write the summary
+        if: ${{ !cancelled() && hashFiles('reports/ab.md') != '' }}
+        run: cat reports/ab.md >> "$GITHUB_STEP_SUMMARY"

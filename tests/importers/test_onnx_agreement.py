@@ -1,0 +1,60 @@
+"""An imported layer's input agrees with its producer and its weights."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpubench.errors import InputError
+from gpubench.importers import read_source
+
+onnx = pytest.importorskip("onnx")
+
+
+def layers(inputs, body, batch=None, element="float", **constants):
+    """A constant is a shape of weights, or a list of whole numbers."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17]> g ({inputs}) => ({element} y) {{{body}}}'
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    for name, given in constants.items():
+        kind = np.float32 if element == "float" else element
+        values = np.array(given, np.int64) if isinstance(given, list) else np.zeros(given, kind)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, "m.onnx")
+    return read_source(Path("m.onnx"), batch).layers
+
+
+def test_a_ceil_mode_pool_has_no_window_that_starts_in_the_padding(workdir):
+    pool = "p = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)"
+    first, second = layers("float[1,2,5,9] x", f"{pool} y = Conv(p, w)", w=(3, 2, 1, 1))
+    assert first.op.output_shape == second.op.input.shape == (2, 3, 5)
+
+
+@pytest.mark.parametrize("shape", [[1, 4, 3, 3], [1, -1, 3, 3]])
+def test_a_batch_that_is_frozen_into_a_reshape_is_refused(workdir, shape):
+    with pytest.raises(InputError, match="Reshape"):
+        layers("float[n,36] x", "r = Reshape(x, s) y = Conv(r, w)", 5, s=shape, w=(2, 4, 1, 1))
+
+
+@pytest.mark.parametrize("second", ["b", "text"])
+def test_a_second_input_is_data_where_the_model_has_its_weights(workdir, second):
+    body = f"p = MatMul(a, u) q = MatMul({second}, v) t = Transpose(q) y = MatMul(p, t)"
+    product = layers(f"float[n,5] a, float[n,7] {second}", body, 6, u=(5, 3), v=(7, 3))[-1].op
+    assert (product.name, product.m, product.n, product.k) == ("matmul", 6, 6, 3)
+    with pytest.raises(InputError, match="symbolic batch"):
+        layers(f"float[1,5] a, float[1,7] {second}", body, 6, u=(5, 3), v=(7, 3))
+
+
+def test_a_gemm_on_more_than_two_axes_takes_its_features_from_its_weights(workdir):
+    (rows,), (flat,) = (layers("float[2,5,3] x", "y = Gemm(x, w)", w=(features, 4)) for features in (3, 15))
+    assert [(one.op.batch, one.op.input.features) for one in (rows, flat)] == [(10, 3), (2, 15)]
+
+
+def test_a_models_dtype_is_kept(workdir):
+    assert layers("float16[2,3] x", "y = MatMul(x, w)", element="float16", w=(3, 4))[0].dtype == "float16"
+
+
+def test_an_empty_cache_is_a_size(workdir):
+    body = "k = Concat<axis=1>(past, x) t = Transpose<perm=[0,2,1]>(k) y = MatMul(x, t)"
+    assert layers("float[1,3,8] x, float[1,0,8] past", body)[0].op.flops("forward") == 2 * 3 * 3 * 8
