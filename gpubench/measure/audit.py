@@ -52,6 +52,8 @@ class Checked:
 
 def kernel_bounds(kernel: Kernel, inexact: bool) -> Bounds:
     bounds = bounds_for(kernel.case, inexact, kernel.extra_roundings())
+    if kernel.is_library and kernel.case.precision.output.roundoff:
+        bounds = replace(bounds, stored_as=kernel.case.precision.output)
     return replace(bounds, is_normwise=True) if inexact and kernel.inexact else bounds
 
 

@@ -44,7 +44,12 @@ def _check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
         return Verdict(0.0, 0.0, Bounds(0.0), next(filter(None, failures), None))
     verdicts = [
         _within(
-            name, outputs[name], data.expected[name], data.magnitudes[name], case.dtype_of(tensor, written=True), bounds
+            name,
+            outputs[name],
+            data.expected[name],
+            data.magnitudes[name],
+            bounds.stored_as or case.dtype_of(tensor, written=True),
+            bounds,
         )
         if not tensor.is_integer
         else Verdict(0.0, 0.0, bounds, _unequal(name, outputs[name], data.expected[name]))

@@ -96,7 +96,11 @@ def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_
         values[name] = changed if tensors[name].is_integer else case.dtype_of(tensors[name]).round(changed)
     read = {name for one in (*earlier, case) for name in one.inputs}
     for one in earlier:
-        outputs = _as_stored(one, evaluate(one, values, np.float64)[0])
+        exact = evaluate(one, values, np.float64)[0]
+        outputs = _as_stored(one, exact)
+        if whole_layer:  # a kernel that runs its own forward pass may save its state in any precision
+            saved = [name for name, tensor in one.outputs.items() if tensor.internal and not tensor.is_integer]
+            outputs |= {name: exact[name].astype(np.float32) for name in saved}
         values |= {name: array for name, array in outputs.items() if name in read}
     return values | op.settled(values) if whole_layer and earlier else values
 

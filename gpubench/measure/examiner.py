@@ -74,7 +74,7 @@ class Examiner:
             self._expected = {name: self._uploaded(dataset, name) for name in self._outputs}
         errors, rms_errors = [], []
         for name, buffer in self._outputs.items():
-            dtype = self._reference.case.dtype_of(buffer.tensor, written=True)
+            dtype = bounds.stored_as or self._reference.case.dtype_of(buffer.tensor, written=True)
             error, squares = scorer(buffer.array, *self._expected[name], dtype.roundoff, dtype.underflow)
             errors.append(error)
             rms_errors.append(math.sqrt(squares / buffer.tensor.size))

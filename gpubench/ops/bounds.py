@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from gpubench.ops.dtypes import DType
 from gpubench.ops.precision import Precision
 
 ROUNDOFF = 2.0**-24
@@ -16,6 +17,8 @@ class Bounds:
     rms: float = math.inf
     # Whether an element's magnitude counts as at least its tensor's mean, for algorithms that mix elements' errors.
     is_normwise: bool = False
+    # A library may store even a weight's gradient in this format, where gpubench's kernels keep float32.
+    stored_as: DType | None = None
 
 
 def sum_bounds(terms: int, roundings: float, precision: Precision, is_product: bool) -> Bounds:

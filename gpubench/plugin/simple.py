@@ -138,7 +138,7 @@ class FormulaOp(Op):
 
         exact, jittered = outputs(0.0), [outputs(_JITTER) for _ in range(_JITTERS)]
         magnitudes = {}
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
             for name, values in exact.items():
                 moves = np.max([np.abs(other[name] - values) for other in jittered], axis=0) / _JITTER
                 own = np.nan_to_num(np.abs(values) + moves, nan=0, posinf=0)
