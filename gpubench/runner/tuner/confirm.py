@@ -108,8 +108,10 @@ def _annotated(tuning: Tuning, finding: Finding, lab: Lab) -> Finding:
     notes, trials, outcome = list(tuning.notes), tuning.trials, finding.outcome
     for statuses, what in ((("wrong",), "gave wrong results"), (("crashed", "timeout"), "crashed or hung")):
         if faulty := [trial for trial in trials if trial.status in statuses and trial.tile != finding.tile]:
-            again = "" if "wrong" in statuses else "; the next run tries them again"
-            notes.append(f"{len(faulty)} other tiles {what}, {tile_text(faulty[0].tile)} among them{again}")
+            again = "" if "wrong" in statuses else "; the next run tries again"
+            first = tile_text(faulty[0].tile)
+            which = f"{len(faulty)} other tiles, {first} among them," if len(faulty) > 1 else f"the tile {first}"
+            notes.append(f"{which} {what}{again}")
     if tuning.is_starved(lab.effort) and isinstance(outcome, Measured):
         if all(trial.tile in tuning.baselines for trial in trials):
             source = "default" if finding.tile == tuning.plan.default else tuning.plan.start_source
