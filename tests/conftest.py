@@ -1,12 +1,15 @@
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
+from io import StringIO
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gpubench.cli.app import exit_code_of
 from gpubench.devices.driver import query_driver
 
 ROOT = Path(__file__).parents[1]
@@ -66,11 +69,25 @@ def workdir(tmp_path, monkeypatch):
     return tmp_path
 
 
+# These change nothing in their process, so they need none of their own, which would take seconds to start.
+ONLY_READ = ("accept", "compare", "gate", "history", "report", "show", "init", "suites")
+
+
+def in_this_process(words):
+    with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
+        code = exit_code_of(words)
+    return subprocess.CompletedProcess(words, code or 0, out.getvalue(), err.getvalue())
+
+
 @pytest.fixture
 def cli(workdir):
     def run(*arguments, code=0, **environment):
-        command = [sys.executable, "-m", "gpubench", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=900)
+        words = list(map(str, arguments))
+        if words[0] in ONLY_READ and not environment and not {"--plugin", "--confirm"} & {*words}:
+            done = in_this_process(words)
+        else:
+            command = [sys.executable, "-m", "gpubench", *words]
+            done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=900)
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done

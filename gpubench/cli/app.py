@@ -84,7 +84,7 @@ def main() -> None:
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, _interrupt)
     output = outlast_failures()
-    code = _exit_code()
+    code = exit_code_of(sys.argv[1:])
     sys.stdout.flush()
     if output.error and not isinstance(output.error, BrokenPipeError):  # a reader that has seen enough is no failure
         print(f"error: cannot write to stdout: {output.error.strerror}", file=sys.stderr)
@@ -92,9 +92,10 @@ def main() -> None:
     sys.exit(code)
 
 
-def _exit_code() -> int | str | None:
+def exit_code_of(arguments: list[str]) -> int | str | None:
+    """Runs one command."""
     try:
-        app(prog_name="gpubench")
+        app(arguments, prog_name="gpubench")
     except SystemExit as ending:
         return ending.code
     except GpubenchError as error:

@@ -109,10 +109,14 @@ def test_compare_totals_only_what_every_side_shares(cli):
     assert "crashed on Card B: fault" in shown and "590" in shown and max(map(len, shown.splitlines())) <= 80
 
 
+# The command, without its minute of waiting for a disturbance to pass.
+IMPATIENT = "from gpubench.cli import judging, main; judging._CONFIRMATION_S = 0; main()"
+
+
 def test_the_nightly_script_confirms_a_slower_plugin_at_once_and_clears_a_fluke(cli, workdir):
     Path("s.toml").write_text('[[layer]]\nop = "matmul"\nm = 8\nn = 8\nk = 8\n')
     shutil.copy(PLUGIN, "mine.py")
-    Path("gpubench").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -m gpubench "$@"\n')
+    Path("gpubench").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -c "{IMPATIENT}" "$@"\n')
     Path("gpubench").chmod(0o755)
     options = ["--device", "cpu", "--plugin", "mine.py", "--kernel", "faulty", "--no-tune", "--samples", "15"]
     cli("run", "s.toml", *options, "--out", "first.json")

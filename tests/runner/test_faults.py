@@ -109,7 +109,7 @@ def test_a_crash_is_tried_again_and_an_edited_helper_starts_afresh(run):
     Path("helper.py").write_text("")
     with Path("faulty.py").open("a") as file:
         file.write("import helper\n")
-    assert outcomes(run(FAULTS="2:raise"))[2] == "crashed" and "tries them again" in " ".join(run.stdout.split())
+    assert outcomes(run(FAULTS="2:raise"))[2] == "crashed" and "tries again" in " ".join(run.stdout.split())
     assert fresh(run()) == [2]
     Path("helper.py").write_text("EDITED = True")
     assert fresh(run()) == [1, 2, 3]

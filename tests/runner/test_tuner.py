@@ -100,7 +100,7 @@ def test_a_cpu_stops_at_a_few_steps_unless_it_is_asked_for_more():
 def test_a_failure_that_may_have_been_chance_is_announced_and_tried_again(fault):
     model = Model(lambda job, n: fault if n == 2 else [8, 2, 14][n - 1], tiles=3)
     (found,) = model.run(job())
-    assert found.tile == {"n": 1} and "n=2 among them; the next run tries them again" in found.notes[0]
+    assert found.tile == {"n": 1} and "n=2 crashed or hung; the next run tries again" in found.notes[0]
     model.ms = lambda job, n: [8, 2, 14][n - 1]
     (found,) = model.run(job())
     assert (found.tile, found.notes, model.tried) == ({"n": 2}, [], [(job(), 2)])
@@ -119,7 +119,7 @@ def test_a_tile_that_was_wrong_stays_out():
     model = Model(lambda job, n: "wrong" if n == 2 else n, tiles=3)
     model.run(job())
     (found,) = model.run(job())
-    assert not model.tried and "1 other tiles gave wrong results" in found.notes[0]
+    assert not model.tried and "gave wrong results" in found.notes[0]
 
 
 @pytest.mark.parametrize(("kernel", "later"), [("builtin", [4, 20]), ("mine", [1, 2])])
