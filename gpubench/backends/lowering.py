@@ -16,8 +16,9 @@ def lower(op: Op, pass_: str) -> Product:
 @lower.register
 def _matmul(op: Matmul, pass_: str) -> Product:
     def matrix(name: str, size: int, index: int, depth: int) -> Operand:
-        return Operand(name, View(1, 1, 0, 0, 0, 0, Step(inner=size), Step(inner=index), Step(inner=depth)))
+        return Operand(names[name], View(1, 1, 0, 0, 0, 0, Step(inner=size), Step(inner=index), Step(inner=depth)))
 
+    op, names = op.as_forward(pass_)
     return Product(
         problems=Axis(inner=op.count),
         rows=Axis(inner=op.m),

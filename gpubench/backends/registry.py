@@ -12,7 +12,7 @@ from gpubench.backends.kernel import Kernel
 from gpubench.devices import DeviceInfo
 from gpubench.devices.driver import query_driver
 from gpubench.errors import MachineError, install_hint
-from gpubench.ops import Case
+from gpubench.ops import OPS, Case, is_built_in
 
 KernelMaker = Callable[[Case, DeviceInfo], Kernel]
 
@@ -67,7 +67,9 @@ def kernels_on_demand(package: str) -> Callable[[str], Any]:
 
 
 def kernel_names(backend: str, op: str, pass_: str) -> list[str]:
-    return ["builtin"] * (op in load_backend(backend)) + list(PLUGIN_KERNELS.get((backend, op, pass_), {}))
+    return ["builtin"] * (op in load_backend(backend) and is_built_in(OPS[op])) + list(
+        PLUGIN_KERNELS.get((backend, op, pass_), {})
+    )
 
 
 def kernel_for(backend: str, case: Case, device: DeviceInfo, name: str = "builtin") -> Kernel:

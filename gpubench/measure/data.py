@@ -51,8 +51,10 @@ def seeded(case: Case, names: Collection[str], largest_integer: int = 0) -> Arra
     """Values that depend only on the op, the dtype and the tensor's name, so that every pass sees the same."""
     op, tensors, integers = case.op, case.op.tensors(), case.op.integers()
     drawn = {n: noise(n, tensors[n], case.dtype_of(tensors[n]), largest_integer) for n in names if n not in integers}
-    made = drawn if largest_integer else {name: op.realistic(name, values) for name, values in drawn.items()}
-    return made | {name: integers[name] for name in names if name in integers}
+    for name, values in () if largest_integer else drawn.items():
+        if (made := op.realistic(name, values)) is not values:
+            drawn[name] = case.dtype_of(tensors[name]).round(made)
+    return drawn | {name: integers[name] for name in names if name in integers}
 
 
 def real_inputs(case: Case, whole_layer: bool = False, hard: HardData | None = None) -> Arrays:

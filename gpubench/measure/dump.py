@@ -13,7 +13,7 @@ from gpubench.ops import Arrays, Case
 def write_dump(path: Path, case: Case, inputs: Arrays, outputs: Arrays) -> None:
     """The whole layer's inputs and its output, then what this pass read and what the backend wrote."""
     op, tensors = case.op, case.op.tensors()
-    read = {name for pass_ in op.passes for name in op.reads(pass_)} - {*op.writes("forward")}
+    read = {name for pass_ in (*op.passes, case.pass_) for name in op.reads(pass_)} - {*op.writes("forward")}
     arrays = seeded(case, [name for name in read if not tensors[name].internal]) | forward_outputs(case) | inputs
     arrays = {name: values for name, values in arrays.items() if not tensors[name].internal} | outputs
     arrays |= op.dumped(arrays)

@@ -6,8 +6,12 @@ OPS holds every Op with a name of its own in this folder, so a new op is listed 
 import pkgutil
 from importlib import import_module
 
+from gpubench.ops.activation import Activation
+from gpubench.ops.arithmetic import Add, Multiply
+from gpubench.ops.attention import Attention
 from gpubench.ops.case import Case
 from gpubench.ops.conv import Conv
+from gpubench.ops.conv_transpose import ConvTranspose
 from gpubench.ops.ctc import Ctc
 from gpubench.ops.dense import Dense
 from gpubench.ops.dtypes import DTYPES, DType
@@ -15,10 +19,13 @@ from gpubench.ops.embedding import Embedding
 from gpubench.ops.inputs import Image, Input, Sequences, Vector
 from gpubench.ops.lrn import Lrn
 from gpubench.ops.matmul import Matmul
+from gpubench.ops.norms import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
 from gpubench.ops.op import PASSES, Arrays, Op, Tensor
 from gpubench.ops.pool import AvgPool, MaxPool, Pool
 from gpubench.ops.precision import PRECISIONS, Precision
 from gpubench.ops.recurrent import Gru, Lstm, Recurrent, Rnn
+from gpubench.ops.rotary import Rotary
+from gpubench.ops.softmax import Softmax
 from gpubench.ops.softmax_loss import SoftmaxLoss
 
 OPS: dict[str, type[Op]] = {
@@ -29,7 +36,12 @@ OPS: dict[str, type[Op]] = {
 }
 
 __all__ = [
-    "DTYPES", "OPS", "PASSES", "PRECISIONS", "Arrays", "AvgPool", "Case", "Conv", "Ctc", "DType", "Dense", "Embedding",
-    "Gru", "Image", "Input", "Lrn", "Lstm", "Matmul", "MaxPool", "Op", "Pool", "Precision", "Recurrent", "Rnn",
-    "Sequences", "SoftmaxLoss", "Tensor", "Vector",
+    "DTYPES", "OPS", "PASSES", "PRECISIONS", "Activation", "Add", "Arrays", "Attention", "AvgPool", "BatchNorm", "Case",
+    "Conv", "ConvTranspose", "Ctc", "DType", "Dense", "Embedding", "GroupNorm", "Gru", "Image", "Input", "LayerNorm",
+    "Lrn", "Lstm", "Matmul", "MaxPool", "Multiply", "Norm", "Op", "Pool", "Precision", "Recurrent", "RmsNorm", "Rnn",
+    "Rotary", "Sequences", "Softmax", "SoftmaxLoss", "Tensor", "Vector", "is_built_in",
 ]  # fmt: skip
+
+
+def is_built_in(kind: type[Op]) -> bool:
+    return kind.__module__.startswith(f"{__name__}.")

@@ -27,6 +27,7 @@ _Density = Annotated[Real | None, AfterValidator(_share)]
 class Matmul(Op):
     name: ClassVar[str] = "matmul"
     passes: ClassVar[tuple[str, ...]] = ("forward",)
+    optional_passes: ClassVar[tuple[str, ...]] = ("coefficient", "gradient")
     is_product: ClassVar[bool] = True
     stands_alone: ClassVar[bool] = True
 
@@ -76,13 +77,30 @@ class Matmul(Op):
 
     def tensors(self) -> dict[str, Tensor]:
         stack = (self.count,) if self.count > 1 else ()
-        return {
-            "x": Tensor((*stack, *self.stored["x"]), "matrix"),
-            "w": Tensor((*stack, *self.stored["w"]), "matrix", limit=self.k**-0.5),
-            "y": Tensor((*stack, self.m, self.n), "matrix"),
-        } | {name: tensor for operand in self.sparse.values() for name, tensor in operand.tensors().items()}
+        x, y = Tensor((*stack, *self.stored["x"]), "matrix"), Tensor((*stack, self.m, self.n), "matrix")
+        w = Tensor((*stack, *self.stored["w"]), "matrix", limit=self.k**-0.5)
+        return {"x": x, "w": w, "y": y, "dy": y, "dx": x, "dw": w} | {
+            name: tensor for operand in self.sparse.values() for name, tensor in operand.tensors().items()
+        }
+
+    def as_forward(self, pass_: str) -> tuple["Matmul", dict[str, str]]:
+        """The product whose forward pass is this pass, and what its x, w and y are called here."""
+        m, n, k, a, b = self.m, self.n, self.k, self.transpose_a, self.transpose_b
+        if pass_ == "gradient":
+            values, names = ((k, m, n, b, True), "w dy dx") if a else ((m, k, n, False, not b), "dy w dx")
+        elif pass_ == "coefficient":
+            values, names = ((n, k, m, True, a), "dy x dw") if b else ((k, n, m, not a, False), "x dy dw")
+        else:
+            values, names = (m, n, k, a, b), "x w y"
+        fields = dict(zip(("m", "n", "k", "transpose_a", "transpose_b"), values, strict=True))
+        return self.model_copy(update=fields), dict(zip("xwy", names.split(), strict=True))
+
+    def writes(self, pass_: str) -> tuple[str, ...]:
+        return ({"forward": "y", "gradient": "dx", "coefficient": "dw"}[pass_],)
 
     def reads(self, pass_: str) -> tuple[str, ...]:
+        if pass_ != "forward":
+            return ("w" if pass_ == "gradient" else "x", "dy")
         return tuple(part for name in "xw" for part in (self.sparse[name].names if name in self.sparse else [name]))
 
     def read_share(self, pass_: str, name: str) -> float | None:
@@ -93,12 +111,15 @@ class Matmul(Op):
         return max(2, round(dense * self.density)) if self.density else dense
 
     def terms(self, pass_: str) -> int:
-        return self.k
+        return {"forward": self.k, "gradient": self.n, "coefficient": self.m}[pass_]
 
     def integers(self) -> Arrays:
         return {name: part for operand in self.sparse.values() for name, part in operand.pattern().items()}
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
+        if pass_ != "forward":
+            product, names = self.as_forward(pass_)
+            return {names["y"]: product.reference("forward", {name: inputs[names[name]] for name in "xw"})["y"]}
         if not self.sparse:
             a, b = inputs["x"], inputs["w"]
             return {"y": (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)}
@@ -114,8 +135,13 @@ class Matmul(Op):
         return None if self.sparse else self.split_by("m", lambda rows: self.model_copy(update={"m": rows}))
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        left, right = (self.sparse[name].names[2] if name in self.sparse else name for name in "xw")
-        return for_products(left, right, precision.reach)
+        left, right = (self.sparse[name].names[2] if name in self.sparse else name for name in self._operands(pass_))
+        return for_products(
+            left, right, precision.reach if pass_ == "forward" else precision.reach_for(self.terms(pass_))
+        )
+
+    def _operands(self, pass_: str) -> tuple[str, ...]:
+        return ("x", "w") if pass_ == "forward" else self.reads(pass_)
 
     def dumped(self, arrays: Arrays) -> Arrays:
         return {name: operand.matrix(arrays).toarray() for name, operand in self.sparse.items()}

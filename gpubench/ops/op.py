@@ -78,6 +78,7 @@ class Op(Fields, ABC):
 
     name: ClassVar[str]
     passes: ClassVar[tuple[str, ...]] = ("forward", "gradient")
+    optional_passes: ClassVar[tuple[str, ...]] = ()  # which run only where a layer lists them
     # Mostly sums of products. Such ops are rated in FLOP/s, others in B/s.
     is_product: ClassVar[bool] = False
     # Takes no input from the layer before and has no batch.
@@ -92,6 +93,19 @@ class Op(Fields, ABC):
         if isinstance(lengths, tuple) and len(lengths) != self.batch:
             raise ValueError(f"input: lengths: {len(lengths)} are listed, but the batch is {self.batch}")
         return self
+
+    @classmethod
+    def all_passes(cls) -> tuple[str, ...]:
+        return (*cls.passes, *cls.optional_passes)
+
+    @property
+    def parameters(self) -> int:
+        """The numbers that it learns: the forward pass's inputs whose gradients are kept in float32."""
+        tensors = self.tensors()
+        learnt = (
+            name for name in self.reads("forward") if f"d{name}" in tensors and tensors[f"d{name}"].always_float32
+        )
+        return sum(tensors[name].size for name in learnt)
 
     @property
     def sequences(self) -> Sequences | None:

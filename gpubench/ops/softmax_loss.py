@@ -81,7 +81,7 @@ class SoftmaxLoss(Op):
             "labels": Tensor(rows, "integers"),
             "lengths": Tensor((self.batch,), "integers"),
             "y": Tensor(rows, "matrix"),
-            "normaliser": Tensor(rows, "matrix", internal=True),
+            "normaliser": Tensor(rows, "matrix", always_float32=True, internal=True),
             "dy": Tensor(rows, "matrix"),
             "dx": x,
         }

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from gpubench.ops.fields import CountOrZero, whole
 
 
-def _pair(value: Any) -> Any:
+def as_pair(value: Any) -> Any:
     if isinstance(value, str) and len(parts := re.split("[xX\u00d7]", value)) > 1:
         value = parts
     if not isinstance(value, list | tuple):
@@ -22,13 +22,13 @@ def _pair(value: Any) -> Any:
 
 def _sides(value: Any) -> Any:
     try:
-        return tuple(_pair(axis) for axis in _pair(value))
+        return tuple(as_pair(axis) for axis in as_pair(value))
     except ValueError:
         raise ValueError(f"expected a number, [height, width] or [[top, bottom], [left, right]], got {value}") from None
 
 
 _Extent = Annotated[int, Field(strict=True, ge=1, lt=2**20), BeforeValidator(whole)]
-Pair = Annotated[tuple[_Extent, _Extent], BeforeValidator(_pair)]
+Pair = Annotated[tuple[_Extent, _Extent], BeforeValidator(as_pair)]
 Padding = Annotated[tuple[tuple[CountOrZero, CountOrZero], tuple[CountOrZero, CountOrZero]], BeforeValidator(_sides)]
 NO_PADDING = ((0, 0), (0, 0))
 

@@ -34,7 +34,7 @@ def _add(maker: KernelMaker, name: str, op: str, backend: str, passes: Sequence[
         raise TypeError('the decorator takes the name of an op first, as in ("matmul", ...)')
     require("op", [op], OPS)
     require("backend", [backend], BACKENDS)
-    require(f"pass of {op}", _names(passes or ()), OPS[op].passes)
+    require(f"pass of {op}", _names(passes or ()), OPS[op].all_passes())
     if name == "builtin":
         raise ValueError("a plugin's kernel needs a name of its own")
     for pass_ in _names(passes or OPS[op].passes):

@@ -4,7 +4,7 @@ import inspect
 from typing import TypeVar, cast
 
 from gpubench.backends.registry import PLUGIN_KERNELS, baseline_backend
-from gpubench.ops import OPS, PASSES, Op
+from gpubench.ops import OPS, PASSES, Op, is_built_in
 from gpubench.plugin.kernels import function_maker, require
 from gpubench.plugin.simple import FormulaOp, TorchOp
 
@@ -32,8 +32,10 @@ def op(kind: SomeOp) -> SomeOp:
     require("pass", kind.passes, PASSES)
     if not kind.stands_alone and "input" not in fields:
         raise ValueError(f"op {kind.__name__} needs the field `input: plugin.Image | plugin.Vector | plugin.Sequences`")
-    if OPS.setdefault(kind.name, kind) is not kind:
+    # A plugin's op wins over a built-in one, so that no release can take a name that a plugin already uses.
+    if OPS.get(kind.name, kind) is not kind and not is_built_in(OPS[kind.name]):
         raise ValueError(f"there is already an op called '{kind.name}'")
+    OPS[kind.name] = kind
     if issubclass(kind, TorchOp):  # its reference is PyTorch's own way of doing it, and so its baseline
         maker = function_maker(kind.forward, name="builtin", is_vendor=True, takes_op=True)
         for pass_ in kind.passes:

@@ -19,7 +19,7 @@ pytest.importorskip("cuda.core", reason="needs a cuda extra")
 ALEXNET = {(entry.layer, entry.case.pass_): entry.case for entry in expand(load_suite("alexnet"))}
 WORK = {
     (suite, entry.layer, entry.case.pass_): entry.case
-    for suite in ("sparse-dnn", "gru-ctc", "char-lstm")
+    for suite in ("sparse-dnn", "gru-ctc", "char-lstm", "gpt2", "resnet50-full", "llama3-8b-training")
     for entry in expand(load_suite(suite))
 }
 # Each family is one source, whose forms take the architectures in turn unless the tests are thorough.
@@ -37,6 +37,11 @@ FAMILIES = {
     "merge": [WORK["sparse-dnn", "sparse-sparse", "forward"]],
     "softmax": [WORK["char-lstm", "loss", "forward"]],
     "softmax_gradient": [WORK["char-lstm", "loss", "gradient"], WORK["gru-ctc", "ctc", "gradient"]],
+    "rowwise": [
+        WORK[suite, "norm", name] for suite in ("gpt2", "llama3-8b-training") for name in ("forward", "gradient")
+    ],
+    "segments": [WORK["resnet50-full", "conv1-norm", name] for name in ("forward", "gradient")],
+    "elementwise": [WORK["llama3-8b-training", layer, "gradient"] for layer in ("activation", "rotary-query")],
     "ctc": [WORK["gru-ctc", "ctc", "forward"]],
 }
 KERNELS = [
@@ -83,7 +88,9 @@ def test_float32_kernels_have_no_float64_no_spills_and_16_byte_loads(family, cas
     for source, resources, sass in compiled(backend, case, sm, tmp_path, family):
         assert not re.search(r"\b(DADD|DMUL|DFMA|DSETP)\b|\.F64", sass), source
         assert resources.local_bytes == 0 and not re.search(r"\b(LDL|STL)\b", sass), source
-        assert source not in ("simt", "pool", "lrn") or re.search(r"LDG\.E\S*\.128", sass), source
+        assert source not in ("simt", "pool", "lrn", "rowwise", "segments", "elementwise") or re.search(
+            r"LDG\.E\S*\.128", sass
+        ), source
 
 
 @pytest.mark.parametrize("dtype", ["tf32", "float16", some(False, "bfloat16")])
@@ -98,6 +105,15 @@ def test_tensor_core_kernels_use_mma_ldmatrix_and_cp_async(pass_, dtype, tmp_pat
     wanted = ["HMMA", "LDGSTS"] if (dtype, pass_) == ("tf32", "forward") else ["HMMA", "LDGSTS", "LDSM"]
     assert [name for name in wanted if name in sass] == wanted
     assert resources.local_bytes == 0
+
+
+@pytest.mark.parametrize("pass_", ["forward", "gradient"])
+@pytest.mark.parametrize(("dtype", "sm"), [("bfloat16", 90), ("float32", 75)])
+def test_attention_does_not_spill_and_in_16_bits_is_on_tensor_cores(pass_, dtype, sm, tmp_path):
+    case = Case(WORK["llama3-8b-training", "attention", pass_].op, pass_, dtype)
+    for source, resources, sass in compiled("cupy", case, sm, tmp_path, "attention"):
+        assert resources.local_bytes == 0, source
+        assert [name in sass for name in ("HMMA", "LDGSTS", "LDSM")] == [dtype == "bfloat16"] * 3, source
 
 
 def test_what_a_backend_or_gpu_lacks_is_named():

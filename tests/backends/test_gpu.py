@@ -46,13 +46,13 @@ def test_cupy_is_right_on_random_shapes_and_tiles(gpu, seed):
 
 
 @pytest.mark.parametrize(
-    "name", [some(name not in ("conv-1x1", "conv-gaps", "conv-batch-1"), name) for name in AWKWARD]
+    "name", [some(name not in ("conv-1x1", "conv-gaps", "conv-batch-1", "matmul-nn"), name) for name in AWKWARD]
 )
 def test_numba_is_right_on_awkward_shapes(gpu, name):
     check(gpu, "numba", AWKWARD[name], "float32", random=False)
 
 
-@pytest.mark.parametrize("seed", [some(seed < 105, seed) for seed in range(100, 116)])
+@pytest.mark.parametrize("seed", [some(seed < 104, seed) for seed in range(100, 116)])
 def test_numba_is_right_on_random_shapes_and_tiles(gpu, seed):
     check(gpu, "numba", random_op(seed), "float32", default=False)
 
@@ -62,7 +62,18 @@ def test_cupy_is_right_on_sequences_and_sparse_inputs(gpu, op):
     check(gpu, "cupy", op, "float32", default=op in WORKLOADS.values(), random=op not in WORKLOADS.values())
 
 
-SLOW_TO_COMPILE = ("lstm-batch-1", "gru-both", "rnn-one-step", "dense-steps", "ctc-empty")
+TILED = [name for name in WORKLOADS if "attention" in name or "norm" in name]
+SLOW_TO_COMPILE = (
+    "lstm-batch-1",
+    "gru-both",
+    "rnn-one-step",
+    "dense-steps",
+    "ctc-empty",
+    "relu6",
+    "sigmoid",
+    "tanh",
+    "transposed-gaps",
+)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +86,11 @@ SLOW_TO_COMPILE = ("lstm-batch-1", "gru-both", "rnn-one-step", "dense-steps", "c
 )
 def test_numba_is_right_on_sequences_and_sparse_inputs(gpu, op):
     check(gpu, "numba", op, "float32", default=op in WORKLOADS.values(), random=op not in WORKLOADS.values())
+
+
+@pytest.mark.parametrize("name", [some(at % 2, name) for at, name in enumerate(TILED)])
+def test_cupy_is_right_at_random_tiles_of_the_fused_kernels(gpu, name):
+    check(gpu, "cupy", WORKLOADS[name], ("float16", "float32")[len(name) % 2], default=False)
 
 
 @pytest.mark.parametrize("backend", ["cupy", "numba"])
@@ -112,14 +128,21 @@ def _reduced():
         return []
     device = DeviceInfo(kind="cuda", name="any", architecture="sm_80")
     return [
-        pytest.param(backend, case, id=f"{backend}-{name}-{case.pass_}-{dtype}")
+        pytest.param(backend, case, id=f"{backend}-{name}-{case.pass_}-{dtype}", marks=marks)
         for backend in default_backends("cuda")
         for name, op in WORKLOADS.items()
         if op.name in load_backend(backend)
-        for dtype in sorted(PRECISIONS.keys() - {"float32"})
+        for turn, dtype in enumerate(sorted(PRECISIONS.keys() - {"float32"}))
+        for marks in [() if _has_its_turn(op, turn) else pytest.mark.thorough]
         for case in cases(op, dtype)
         if dtype in kernel_for(backend, case, device).dtypes
     ]
+
+
+def _has_its_turn(op, turn):
+    """Every op runs in every dtype. Where it has many examples, they share the dtypes out."""
+    alike = [other for other in WORKLOADS.values() if other.name == op.name]
+    return op.name == "dense" or (alike.index(op) - turn) % min(len(alike), 3) == 0
 
 
 @pytest.mark.parametrize(("backend", "case"), _reduced())

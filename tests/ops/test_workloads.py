@@ -48,7 +48,8 @@ def test_gradients_match_finite_differences(op):
     values, rng = all_passes(op, seeded_layer(op)), np.random.default_rng(1)
     for name in (name for name in op.reads("forward") if f"d{name}" in values):
         step, gradient = rng.normal(size=values[name].shape) * 1e-7, values[f"d{name}"]
-        up, down = (op.reference("forward", values | {name: values[name] + sign * step})["y"] for sign in (1, -1))
+        given = {key: values[key] for key in op.reads("forward")}
+        up, down = (op.reference("forward", given | {name: values[name] + sign * step})["y"] for sign in (1, -1))
         expected = ((np.nan_to_num(up) - np.nan_to_num(down)) * values["dy"]).sum() / 2
         assert (gradient * step).sum() == pytest.approx(expected, abs=1e-5 * np.abs(gradient * step).sum() + 1e-14)
 

@@ -107,3 +107,10 @@ def test_a_new_op_and_a_new_backend_are_new_files_only(cli, workdir):
     options = "--backend", "plain", "--backend", "cpu", "--format", "json"
     rows = json.loads(cli("verify", "s.toml", *options, PYTHONPATH=str(workdir)).stdout)
     assert [(row["backend"], row["status"]) for row in rows] == [("plain", "ok"), ("cpu", "skipped")]
+
+
+def test_a_plugins_op_wins_over_a_built_in_one_whose_kernels_leave_it_alone(cli):
+    op = 'class Mine(plugin.NumpyOp):\n    name = "softmax"\n'
+    Path("mine.py").write_text(f"from gpubench import plugin\n@plugin.op\n{op}{SHAPES}{FORWARD}")
+    Path("s.toml").write_text('batch = 2\n[[layer]]\nop = "softmax"\ninput = { features = 4 }')
+    assert "no kernel for softmax" in cli("verify", "s.toml", "--device", "cpu", "--plugin", "mine.py", code=3).stdout

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpubench.backends.cpu.simd import fma, power_of_two, rounded, splat, where_greater
+from gpubench.backends.cpu.simd import LANES, fma, lane_numbers, power_of_two, rounded, splat, where_greater
 from gpubench.backends.cpu.tasks import inline
 
 
@@ -36,3 +36,21 @@ def tanh(x: Any) -> Any:
 @inline
 def larger(first: Any, second: Any) -> Any:
     return where_greater(first, second, first, second)
+
+
+@inline
+def first_lanes(values: Any, count: int, otherwise: float) -> Any:
+    """With `otherwise` in place of all but the first `count` lanes."""
+    return values if count >= LANES else where_greater(splat(count), lane_numbers(), values, splat(otherwise))
+
+
+@inline
+def normal(x: Any) -> tuple[Any, Any]:
+    """The normal distribution's share below x, and its density there, by Abramowitz and Stegun's 26.2.17."""
+    zero, one = splat(0), splat(1)
+    mantissa, power = split_exp(larger(splat(-100), splat(-0.5) * x * x))
+    density = splat(0.398942280) * mantissa * power_of_two(power)
+    t = one / fma(splat(0.2316419), larger(x, zero - x), one)
+    series = fma(fma(fma(splat(1.330274429), t, splat(-1.821255978)), t, splat(1.781477937)), t, splat(-0.356563782))
+    tail = density * t * fma(series, t, splat(0.319381530))
+    return where_greater(x, zero, one - tail, tail), density

@@ -213,6 +213,31 @@ def _selector(comparison: str) -> Any:
     return select
 
 
+def _folder(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    @intrinsic
+    def fold(typing: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            folded, distance = args[0], LANES // 2
+            while distance:
+                swapped = emit_shuffle(builder, folded, folded, [lane ^ distance for lane in range(LANES)])
+                folded, distance = combine(builder, folded, swapped), distance // 2
+            return builder.extract_element(folded, INT32(0))
+
+        return types.float32(vector), emit
+
+    return fold
+
+
+# Of a vector's lanes.
+total = _folder(lambda builder, first, second: builder.fadd(first, second))
+peak = _folder(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Any:
+    return vector(), lambda c, builder, s, args: VECTOR([float(lane) for lane in range(LANES)])
+
+
 where_greater, where_equal = _selector(">"), _selector("==")
 
 

@@ -22,6 +22,7 @@ class LossConstants(NamedTuple):
     classes: int
     width: int  # of a row of CTC's labels, and 0 for softmax_loss
     padded: bool
+    dtype: str
     lanes: int = 0  # frames across a block
     ahead: int = 0  # frames whose emissions are fetched at once
 
@@ -35,7 +36,7 @@ class SoftmaxKernel(CudaKernel):
         assert isinstance(op, SoftmaxLoss | Ctc)
         steps, width = op.sequences.steps if op.sequences else 1, op.width if isinstance(op, Ctc) else 0
         self.constants, self.frames = (
-            LossConstants(steps, op.batch, op.classes, width, bool(op.sequences)),
+            LossConstants(steps, op.batch, op.classes, width, bool(op.sequences), case.dtype),
             steps * op.batch,
         )
 
@@ -68,6 +69,10 @@ class SoftmaxKernel(CudaKernel):
             source, names = "softmax_gradient", ["label_lengths", "normaliser", "occupancy", "dy", "dx"]
         program = Program(source, self.constants._replace(lanes=tile["x"]), tile["x"] * tile["y"])
         return [self.call(program, ceil_div(self.frames, tile["x"]), "x", "lengths", "labels", *names)]
+
+
+class SoftmaxLossKernel(SoftmaxKernel):
+    is_generic = True
 
 
 class CtcForward(SoftmaxKernel):
@@ -111,6 +116,6 @@ class CtcForward(SoftmaxKernel):
 
 
 KERNELS = {
-    "softmax_loss": Listed("softmax", lambda case: SoftmaxKernel),
+    "softmax_loss": Listed("softmax", lambda case: SoftmaxLossKernel),
     "ctc": Listed("ctc_recursion", lambda case: CtcForward if case.pass_ == "forward" else SoftmaxKernel),
 }

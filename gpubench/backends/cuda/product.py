@@ -217,15 +217,15 @@ class TiledProduct(CudaKernel):
         return round_up(4 * splits * self.out_size, 256) if splits > 1 else 0
 
     def around(self, core: Call, splits: int) -> list[Call]:
-        """The core's call, after any zeroing and before any sum of its splits."""
+        """The core's call, after any filling of the gaps that it leaves and before any sum of its splits."""
         product = self.product
         if product.sparse_out:
-            return [self.reduce(None, product.out.tensor, 0), core]
+            return [self.reduce(None, product.out.tensor, 0, product.bias, product.relu), core]
         return [core, self.reduce(0, product.out.tensor, splits, product.bias, product.relu)] if splits > 1 else [core]
 
     def reduce(self, parts: int | None, out: str, splits: int, bias: str | None = None, relu: bool = False) -> Call:
         tensor = self.case.tensors[out]
-        row = self.product.columns.size if bias else tensor.size
+        row = tensor.size // (self.product.problems.inner * self.product.rows.size) if bias else tensor.size
         # Many splits of a small output are better spread over more threads.
         vector = 4 if row % 4 == 0 and tensor.size >= 1024 * splits else 1
         constants = ReduceConstants(self.case.dtype_of(tensor).name, vector, bias is not None, relu)

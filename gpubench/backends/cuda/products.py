@@ -3,7 +3,7 @@
 from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.program import CudaKernel
 from gpubench.backends.cuda.simt import SimtProduct
-from gpubench.backends.cuda.sparse import MergeKernel, SparseRowsKernel
+from gpubench.backends.cuda.sparse import EmbeddingKernel, MergeKernel, SparseRowsKernel
 from gpubench.backends.sparse import form
 from gpubench.ops import Case
 
@@ -13,4 +13,5 @@ def _kind(case: Case) -> type[CudaKernel]:
     return kinds.get(form(case), SparseRowsKernel)
 
 
-KERNELS = dict.fromkeys(("conv", "dense", "matmul", "embedding"), Listed("simt", _kind))
+KERNELS = dict.fromkeys(("conv", "dense", "matmul"), Listed("simt", _kind))
+KERNELS["embedding"] = Listed("gather", lambda case: EmbeddingKernel)

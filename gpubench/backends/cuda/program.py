@@ -22,7 +22,7 @@ from gpubench.files import cache_dir, cache_trouble, digest, write_atomically
 # Offsets are 32-bit, and a tile may reach a little past a tensor's end.
 MAX_ELEMENTS = 2**31 - 2**20
 STATIC_SHARED_BYTES = 48 * 1024
-_HELPERS = ("mask", "reduce")
+_HELPERS = ("mask", "reduce", "attention_merge")
 
 
 class Program(NamedTuple):

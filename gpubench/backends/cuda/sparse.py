@@ -23,6 +23,7 @@ class SparseConstants(NamedTuple):
     vector: int
     block_rows: int
     lanes: int
+    dtype: str
     clears: bool = False
 
 
@@ -75,11 +76,15 @@ class SparseRowsKernel(CudaKernel):
     def calls(self, tile: Tile) -> list[Call]:
         s, known = self.sparse, self.case.tensors
         flags = s.starts is not None, s.transposed, s.bias, s.relu
-        c = SparseConstants(s.rows, s.columns, s.batch, *flags, tile["x"], tile["y"], tile["z"])
+        c = SparseConstants(s.rows, s.columns, s.batch, *flags, tile["x"], tile["y"], tile["z"], self.case.dtype)
         own = ("w", "b", "y") if self.is_forward else ("dy", "y", "dw", "db")
         arguments = [name if name in known else None for name in (s.starts, s.indices, s.values, "lengths", *own)]
         programs = [("gather", c)] if self.is_forward else [("scatter", c._replace(clears=True)), ("scatter", c)]
         return [Call(Program(*program, self._threads(tile)), (self._blocks(tile),), arguments) for program in programs]
+
+
+class EmbeddingKernel(SparseRowsKernel):
+    is_generic = True
 
 
 class MergeKernel(CudaKernel):

@@ -4,8 +4,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gather(const int* __restrict__ starts, const int* __restrict__ indices, const float* __restrict__ values,
-           const int* __restrict__ lengths, const float* __restrict__ w, const float* __restrict__ bias,
-           float* __restrict__ y) {
+           const int* __restrict__ lengths, const T* __restrict__ w, const T* __restrict__ bias,
+           T* __restrict__ y) {
   const unsigned down = threadIdx.x / C.lanes, across = threadIdx.x % C.lanes * C.vector;
   const unsigned row = first_row() + down, column = first_column() + across;
   float sums[C.vector] = {};
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int v = 0; v < C.vector; v++) {
       const unsigned i = threadIdx.x % C.block_rows, j = threadIdx.x / C.block_rows + v * C.lanes;
       if (first_row() + i < C.rows && first_column() + j < C.columns)
-        y[(first_column() + j) * C.rows + first_row() + i] = tile[i][j];
+        narrow(y[(first_column() + j) * C.rows + first_row() + i], tile[i][j]);
     }
   }
 }

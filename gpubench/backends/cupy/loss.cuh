@@ -6,8 +6,9 @@
 #pragma once
 #include "element.cuh"
 
-struct Constants { int steps, batch, classes, width; bool padded; int lanes, ahead; };
+struct Constants { int steps, batch, classes, width; bool padded; DType dtype; int lanes, ahead; };
 constexpr Constants C = CONSTANTS;
+using T = Element<C.dtype>;
 constexpr unsigned FRAMES = C.steps * C.batch, BLANK = C.classes - 1, PAIRS = C.width + 1;
 constexpr float NEVER = -1e30f;  // the exponent of a probability of zero
 

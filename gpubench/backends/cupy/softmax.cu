@@ -3,8 +3,8 @@
 #include "loss.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    softmax(const float* __restrict__ x, const int* __restrict__ lengths, const int* __restrict__ labels,
-            float* __restrict__ normaliser, float* __restrict__ y) {
+    softmax(const T* __restrict__ x, const int* __restrict__ lengths, const int* __restrict__ labels,
+            float* __restrict__ normaliser, T* __restrict__ y) {
   constexpr unsigned SLICES = THREADS / C.lanes;
   __shared__ float peaks[SLICES][C.lanes], sums[SLICES][C.lanes];
   const unsigned lane = threadIdx.x % C.lanes, slice = threadIdx.x / C.lanes, frame = blockIdx.x * C.lanes + lane;
@@ -12,9 +12,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const unsigned classes = live ? C.classes : 0;
   float peak = -3e38f, sum = 0.f;
 #pragma unroll 8
-  for (unsigned c = slice; c < classes; c += SLICES) peak = fmaxf(peak, x[c * FRAMES + frame]);
+  for (unsigned c = slice; c < classes; c += SLICES) peak = fmaxf(peak, widen(x[c * FRAMES + frame]));
 #pragma unroll 8
-  for (unsigned c = slice; c < classes; c += SLICES) sum += expf(x[c * FRAMES + frame] - peak);
+  for (unsigned c = slice; c < classes; c += SLICES) sum += expf(widen(x[c * FRAMES + frame]) - peak);
   peaks[slice][lane] = peak;
   sums[slice][lane] = sum;
   __syncthreads();
@@ -24,5 +24,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int part = 0; part < SLICES; part++) sum += sums[part][lane] * expf(peaks[part][lane] - peak);
   const float total = peak + logf(sum);
   normaliser[frame] = live ? total : 0.f;
-  if (!C.width) y[frame] = live ? total - x[labels[frame] * FRAMES + frame] : 0.f;
+  if (!C.width) narrow(y[frame], live ? total - widen(x[labels[frame] * FRAMES + frame]) : 0.f);
 }

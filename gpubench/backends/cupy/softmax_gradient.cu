@@ -3,9 +3,9 @@
 #include "loss.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    softmax_gradient(const float* __restrict__ x, const int* __restrict__ lengths, const int* __restrict__ labels,
+    softmax_gradient(const T* __restrict__ x, const int* __restrict__ lengths, const int* __restrict__ labels,
                      const int* __restrict__ label_lengths, const float* __restrict__ normaliser,
-                     const float* __restrict__ occupancy, const float* __restrict__ dy, float* __restrict__ dx) {
+                     const float* __restrict__ occupancy, const T* __restrict__ dy, T* __restrict__ dx) {
   constexpr unsigned SLICES = THREADS / C.lanes;
   const unsigned slice = threadIdx.x / C.lanes, frame = blockIdx.x * C.lanes + threadIdx.x % C.lanes;
   if (frame >= FRAMES) return;
@@ -15,13 +15,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   float total = certain;
   for (unsigned i = 0; i < count && total <= 0.5f; i++) total += occupancy[i * FRAMES + frame];
   const bool live = total > 0.5f;
-  const float scale = dy[C.width ? sequence : frame], shift = normaliser[frame];
+  const float scale = widen(dy[C.width ? sequence : frame]), shift = normaliser[frame];
   const unsigned target = C.width ? BLANK : labels[frame];
 #pragma unroll 8
   for (unsigned c = slice; c < C.classes; c += SLICES)
-    dx[c * FRAMES + frame] = live ? scale * (expf(x[c * FRAMES + frame] - shift) - (c == target ? certain : 0.f)) : 0.f;
+    narrow(dx[c * FRAMES + frame],
+           live ? scale * (expf(widen(x[c * FRAMES + frame]) - shift) - (c == target ? certain : 0.f)) : 0.f);
   for (unsigned i = 0; i < count && live; i++) {
     const unsigned c = labels[sequence * C.width + i];
-    if (c % SLICES == slice) dx[c * FRAMES + frame] -= scale * occupancy[i * FRAMES + frame];
+    T& own = dx[c * FRAMES + frame];
+    if (c % SLICES == slice) narrow(own, widen(own) - scale * occupancy[i * FRAMES + frame]);
   }
 }

@@ -6,9 +6,11 @@ struct Constants {
   int rows, columns, batch;
   bool csr, transposed, bias, relu;
   int vector, block_rows, lanes;
+  DType dtype;
   bool clears;
 };
 constexpr Constants C = CONSTANTS;
+using T = Element<C.dtype>;
 constexpr unsigned BLOCK_COLUMNS = C.lanes * C.vector, DOWN = ceil_div(C.rows, C.block_rows);
 
 // Blocks that run together read the same columns.

@@ -24,7 +24,7 @@ def _weight(history: Any, alpha: int, beta: int, top: Any) -> Any:
 
 
 def build(c: LossConstants, threads: int) -> tuple[Any, tuple[Any, ...]]:
-    steps, batch, _, width, _, lanes, _ = c
+    steps, batch, _, width, _, _, lanes, _ = c
     frames, share, history_at = steps * batch, threads // lanes, make_history_at(c)
     rounds = share.bit_length() - 1
 

@@ -30,7 +30,7 @@ def _emitted(state: Any, log_probability: Any, barred: Any) -> Any:
 
 
 def build(c: LossConstants, threads: int) -> tuple[Any, tuple[Any, ...]]:
-    steps, batch, classes, width, _, _, ahead = c
+    steps, batch, classes, width, _, _, _, ahead = c
     frames, owned, history_at = steps * batch, ceil_div(width + 1, threads), make_history_at(c)
     pitch, copy_label, copy_pair = 2 * (owned * threads + 1), copier(2), copier(4)
     shared, held, fetched = 2 * pitch, 4 * owned, ahead * (owned + 1)

@@ -12,7 +12,7 @@ from gpubench.backends.numba.sparse import MATRIX, make_corner, make_nonzeros
 
 
 def build(c: SparseConstants, threads: int) -> tuple[Any, tuple[Any, ...]]:
-    rows, columns, _, csr, transposed, has_bias, relu, vector, block_rows, lanes, _ = c
+    rows, columns, _, csr, transposed, has_bias, relu, vector, block_rows, lanes, _, _ = c
     corner, nonzeros, copy, pitch = make_corner(c), make_nonzeros(c), copier(vector), lanes * vector + 1
     shared = block_rows * pitch if transposed else 1
 

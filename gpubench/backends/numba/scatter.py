@@ -11,7 +11,7 @@ from gpubench.backends.numba.sparse import MATRIX, make_corner, make_nonzeros
 
 
 def build(c: SparseConstants, threads: int) -> tuple[Any, tuple[Any, ...]]:
-    rows, columns, _, csr, _, has_bias, relu, _, block_rows, _, clears = c
+    rows, columns, _, csr, _, has_bias, relu, _, block_rows, _, _, clears = c
     corner, nonzeros = make_corner(c), make_nonzeros(c)
 
     def scatter(starts: Any, indices: Any, values: Any, lengths: Any, dy: Any, y: Any, dw: Any, db: Any) -> None:

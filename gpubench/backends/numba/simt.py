@@ -52,6 +52,7 @@ def _make_write(c: ProductConstants) -> Any:
     rows, columns, total_rows, total_columns = c.worker_rows, c.worker_columns, c.rows.size, c.columns.size
     row_piece, column_piece = _piece(rows), _piece(columns)
     row_gap, column_gap = c.block_rows // (rows // row_piece), c.block_columns // (columns // column_piece)
+    groups = c.problems.inner
     vector, has_bias, relu, out_size = min(column_piece, c.out_access.vector), c.bias, c.relu, c.out_size
     whole_rows, whole_columns = total_rows % c.block_rows == 0, total_columns % c.block_columns == 0
     start, inside = make_start(c.out, c.problems, c.columns), make_inside(c.out, c.out_access)
@@ -75,7 +76,7 @@ def _make_write(c: ProductConstants) -> Any:
                 for j in range(columns):
                     value = results[i * columns + j]
                     if has_bias:
-                        value += bias[u32(problem * total_rows + row)]
+                        value += bias[u32(remainder(problem, groups) * total_rows + row)]
                     results[i * columns + j] = f32(0) if relu & (value < f32(0)) else value
                 for v in range(vectors):
                     if valid[v]:

@@ -11,7 +11,7 @@ from gpubench.backends.numba.loss import make_is_live
 
 
 def build(c: LossConstants, threads: int) -> tuple[Any, tuple[Any, ...]]:
-    steps, batch, classes, width, _, lanes, _ = c
+    steps, batch, classes, width, _, _, lanes, _ = c
     frames, slices, is_ctc, is_live = steps * batch, threads // lanes, width > 0, make_is_live(c)
 
     def softmax_gradient(

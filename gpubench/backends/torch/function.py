@@ -84,7 +84,7 @@ class FunctionKernel(TorchKernel):
         if inspect.isbuiltin(function):
             return lambda: function(*operands.values())
         parameters = inspect.signature(getattr(function, "forward", function)).parameters
-        offered = dict(op) | {"op": op} | tile | operands
+        offered = vars(op) | {"op": op} | tile | operands
         unclaimed = [tensor for name, tensor in operands.items() if name not in parameters]
         in_order, by_name = list[Any](), dict[str, Any]()
         for name, parameter in parameters.items():

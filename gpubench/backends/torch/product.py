@@ -28,12 +28,17 @@ class TorchWeighted(TorchKernel):
         return y.relu_() if self.op.relu else y
 
 
+def lacks_16_bit_convolution(kernel: TorchKernel) -> str | None:
+    dtype = kernel.case.dtype
+    probe = {"float16": "_is_mkldnn_fp16_supported", "bfloat16": "_is_mkldnn_bf16_supported"}.get(dtype)
+    if kernel.device.kind == "cpu" and probe and not getattr(torch.ops.mkldnn, probe)():
+        return f"oneDNN has no {dtype} on this CPU, and PyTorch's fallback sums in 16 bits"
+    return None
+
+
 class TorchConv(TorchWeighted):
     def unsupported(self) -> str | None:
-        probe = {"float16": "_is_mkldnn_fp16_supported", "bfloat16": "_is_mkldnn_bf16_supported"}.get(self.case.dtype)
-        if self.device.kind == "cpu" and probe and not getattr(torch.ops.mkldnn, probe)():
-            return f"oneDNN has no {self.case.dtype} on this CPU, and PyTorch's fallback sums in 16 bits"
-        return super().unsupported()
+        return lacks_16_bit_convolution(self) or super().unsupported()
 
     def step(self, tile: Tile, inputs: Tensors) -> Step:
         op = self.op
@@ -107,8 +112,9 @@ class TorchDense(TorchWeighted):
 
 class TorchMatmul(TorchKernel):
     def step(self, tile: Tile, inputs: Tensors) -> Step:
-        op = self.case.op
-        assert isinstance(op, Matmul)
-        a, b = inputs["x"].mT if op.transpose_a else inputs["x"], inputs["w"].mT if op.transpose_b else inputs["w"]
-        out = a.new_empty(self.case.outputs["y"].shape)
+        assert isinstance(self.case.op, Matmul)
+        op, names = self.case.op.as_forward(self.case.pass_)
+        x, w = inputs[names["x"]], inputs[names["w"]]
+        a, b = x.mT if op.transpose_a else x, w.mT if op.transpose_b else w
+        out = a.new_empty(self.case.outputs[names["y"]].shape)
         return lambda: (torch.matmul(a, b, out=out),)

@@ -1,0 +1,57 @@
+"""What ops share whose tensors have their input's shape: norms, activations and the like."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from gpubench.ops.bounds import Bounds
+from gpubench.ops.inputs import Input, Sequences
+from gpubench.ops.op import Op, Split, Tensor
+from gpubench.ops.precision import Precision
+
+
+def tensor_of(source: Input, batch: int, limit: float = 1.0) -> Tensor:
+    if isinstance(source, Sequences):
+        return Tensor((source.steps, batch, source.features or 0), "sequence", limit)
+    return Tensor((batch, *source.shape), limit=limit)
+
+
+def with_features(source: Input, features: int) -> Input:
+    """An image's features are its channels."""
+    return source.model_copy(update={"channels" if "channels" in type(source).model_fields else "features": features})
+
+
+class Shaped(Op):
+    """A sequence's padding is computed like any other step."""
+
+    input: Input
+
+    @model_validator(mode="after")
+    def _has_features(self) -> Self:
+        if self.sequences and not self.sequences.features:
+            raise ValueError(f"input: {self.name} needs features, but gets tokens; put an embedding before it")
+        return self
+
+    @property
+    def output(self) -> Input:
+        return self.input
+
+    @property
+    def features(self) -> int:
+        return self.input.shape[-1 if self.sequences else 0]
+
+    @property
+    def elements(self) -> int:
+        return tensor_of(self.input, self.batch).size
+
+    @property
+    def magnitude_sees_the_layer(self) -> bool:
+        return False
+
+    def split(self) -> Split | None:
+        return self.split_by("batch", self.with_batch)
+
+    def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
+        """A library rounds a few intermediate results to its dtype, and nothing here averages those errors out."""
+        worst = super().error_bounds(pass_, precision, False, roundings).worst
+        return Bounds(64 * worst + 4 * precision.operand_roundoff if inexact else worst)
