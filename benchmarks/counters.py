@@ -10,14 +10,36 @@ from pathlib import Path
 from gpubench.backends import kernel_for
 from gpubench.devices import Device, open_device
 from gpubench.measure.bench import Bench, Reference
-from gpubench.ops import AvgPool, Case, Conv, Image, Lrn, MaxPool, Op
+from gpubench.ops import (
+    Activation,
+    AvgPool,
+    BatchNorm,
+    Case,
+    Conv,
+    GroupNorm,
+    Image,
+    LayerNorm,
+    Lrn,
+    MaxPool,
+    Op,
+    RmsNorm,
+    Sequences,
+    Softmax,
+)
 
 CONV = Conv(input=Image(channels=128, height=5, width=5), batch=128, filters=128, kernel=3, padding=1, relu=True)
 MAP = Image(channels=32, height=27, width=27)
+TOKENS = Sequences(steps=256, features=1024)
 STREAMING: list[Op] = [
     AvgPool(input=MAP, batch=128, kernel=(3, 3), stride=(2, 2)),
     MaxPool(input=MAP, batch=128, kernel=(3, 3), stride=(2, 2)),
     Lrn(input=MAP, batch=128, size=5),
+    LayerNorm(input=TOKENS, batch=4),
+    RmsNorm(input=TOKENS, batch=4),
+    Softmax(input=TOKENS, batch=4),
+    Activation(input=TOKENS, batch=4, function="silu", gated=True),
+    BatchNorm(input=MAP, batch=64),
+    GroupNorm(input=Image(channels=64, height=32, width=32), batch=8, groups=8),
 ]
 LEAST_ARITHMETIC = {"cupy": 0.65, "numba": 0.50}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpubench.backends import kernel_for
+from gpubench.backends import kernel_for, load_backend
 from gpubench.backends.cuda.program import CudaKernel
 from gpubench.devices import DeviceInfo
 from gpubench.devices.toolchain import toolchain
@@ -19,10 +19,12 @@ DEVICE = DeviceInfo(kind="cuda", name="any", architecture="sm_80", units=108, **
 
 def main() -> int:
     entries = expand(load_suite("smoke"), Selection(dtypes=["float32", "float16"])) + expand(load_suite("sparse-dnn"))
+    entries += [entry for name in ("gpt2", "resnet50-full") for entry in expand(load_suite(name))]
+    entries += expand(load_suite("llama3-8b-decode"), Selection(batches=[1]))
     compiled = set()
     for backend in ("cupy", "numba"):
         compiler = import_module(f"gpubench.backends.{backend}.compiler")
-        for entry in entries:
+        for entry in (entry for entry in entries if entry.case.op.name in load_backend(backend)):
             kernel = kernel_for(backend, entry.case, DEVICE)
             assert isinstance(kernel, CudaKernel)
             for call in (

@@ -1,3 +1,5 @@
+import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +9,20 @@ from gpubench.cli import options as o
 from gpubench.errors import InputError
 
 
+class Mode(StrEnum):
+    prefill = "prefill"
+    inference = "inference"
+    decode = "decode"
+    training = "training"
+
+
 def import_(
     file: Annotated[
-        Path, Argument(metavar="FILE", help="An ONNX model, a benchdnn list, or a CSV of shapes or times.")
+        Path,
+        Argument(
+            metavar="FILE",
+            help="model.py:build or a .pt2, whose code is run; config.json; ONNX; a benchdnn list; a CSV.",
+        ),
     ],
     out: Annotated[
         Path | None, Option(metavar="SUITE", help="The suite to write, by default NAME.toml. For times, a folder.")
@@ -20,18 +33,25 @@ def import_(
     dim: Annotated[
         list[str] | None, Option(metavar="NAME=N", help="The size of another symbolic dimension. Repeatable.")
     ] = None,
+    mode: Annotated[
+        Mode | None, Option(help="What a model does in a step; inference is prefill.", case_sensitive=False)
+    ] = None,
+    steps: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=2**31 - 1, help="For a config.json: a sequence's tokens, or its cache's."),
+    ] = None,
     device: Annotated[str | None, Option(metavar="NAME", help="Of a table of times, only this device's.")] = None,
     force: o.Force = False,
 ) -> None:
     """Make a suite from a model or a list of shapes, or results from published times."""
     from gpubench.importers import read_source
-    from gpubench.importers.saving import write_results, write_suite
+    from gpubench.importers.saving import as_suite, name_of, write_results, write_suite
     from gpubench.suite.writer import clean
 
     sizes = {name: size for name, _, size in (text.rpartition("=") for text in dim or ())}
     if not all(name and size.isdecimal() and 0 < int(size[:12]) < 2**31 for name, size in sizes.items()):
         raise InputError(f"--dim: expected a name and a size, such as height=224; got {' '.join(dim or ())}")
-    found = read_source(file, batch, {name: int(size) for name, size in sizes.items()})
+    found = read_source(file, batch, {name: int(size) for name, size in sizes.items()}, mode and mode.value, steps)
     if found.times and not (out and out.suffix.lower() == ".toml"):
         if batch:
             raise InputError("--batch: published times hold only for their own batch")
@@ -39,5 +59,10 @@ def import_(
     elif device:
         raise InputError("--device chooses among published times, but this import writes a suite")
     else:
-        written = [write_suite(found, file, out or Path(f"{file.stem}.toml"), force)]
+        written = [write_suite(found, file, out or Path(f"{name_of(file)}.toml"), force)]
     print("\n".join([*written, *map(clean, found.notes), *found.left_out_lines()]))
+    if not found.times and (left_out := as_suite(found, file)[0].left_out):
+        print(
+            f"WARNING: {left_out}" if left_out.products else left_out,
+            file=sys.stderr if left_out.products else sys.stdout,
+        )

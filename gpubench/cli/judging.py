@@ -12,6 +12,7 @@ from gpubench.cli.output import say, warn
 from gpubench.errors import InputError
 from gpubench.results import Run
 from gpubench.results.acceptance import read_acceptances
+from gpubench.results.format import MODULE
 from gpubench.results.history import Station, history_of
 from gpubench.results.table import read_table
 
@@ -49,7 +50,7 @@ class Judge:
         findings, remeasured = self.findings(), list[Run]()
         deadline, announced = time.monotonic() + _CONFIRMATION_S, 0
         for attempt in itertools.count(1):
-            suspects = [finding for finding in findings if finding.suspect]
+            suspects = [finding for finding in findings if finding.suspect and finding.key.backend != MODULE]
             is_settled = attempt >= MOST_NEEDED or (attempt > 2 and all(finding.fails for finding in suspects))
             if not suspects or (is_settled and time.monotonic() > deadline):
                 break

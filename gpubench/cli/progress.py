@@ -18,6 +18,7 @@ from gpubench.report import Page
 from gpubench.report.wording import implementation
 from gpubench.results import CaseResult, Run
 from gpubench.runner import Progress
+from gpubench.suite import Suite
 from gpubench.text import printable
 from gpubench.units import duration_text, figure_text
 
@@ -96,7 +97,7 @@ def showing_progress(keywords: dict[str, Any]) -> Iterator[ConsoleProgress]:
 
 def execute(
     action: Callable[..., Run],
-    suite: str,
+    suite: Suite | str,
     keywords: dict[str, Any],
     page: Callable[[Run], Page],
     format_: str | None,

@@ -8,6 +8,7 @@ from gpubench.cli.groups import (
     keywords_of,
     with_groups,
 )
+from gpubench.errors import InputError
 
 
 @with_groups
@@ -26,12 +27,20 @@ def run(
 ) -> None:
     """Tune, check and time a suite; save the result and print it."""
     keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "step": step, "out": out}
+    from gpubench import runner
+    from gpubench.cli.modules import suite_of_module
+    from gpubench.cli.progress import execute
+    from gpubench.importers.source import is_module
+    from gpubench.report.run import run_page
+    from gpubench.results.frames import VENDOR
+
     if remote.asks_for_many(device):
         from gpubench.cli.fleet import execute_fleet
 
+        if is_module(suite):
+            raise InputError(f"a module runs on one device; for many, first make it a suite: gpubench import {suite}")
         execute_fleet(suite, keywords, remote, format_)
-    from gpubench import runner
-    from gpubench.cli.progress import execute
-    from gpubench.report.run import run_page
-
-    execute(runner.run, suite, keywords, run_page, format_)
+    if not is_module(suite):
+        execute(runner.run, suite, keywords, run_page, format_)
+    keywords["backends"] = [*(selection.backends or ()), VENDOR]
+    execute(runner.run, suite_of_module(suite), keywords, run_page, format_)

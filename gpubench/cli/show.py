@@ -14,12 +14,16 @@ def show(
     """List a suite's cases with their shapes, FLOPs and memory. Needs no device."""
     from gpubench.plugin import load_plugins
     from gpubench.suite import Selection, expand, load_suite
+    from gpubench.suite.selection import batch_doubt
 
     load_plugins(plugins or ())
     loaded = load_suite(suite)
-    entries = expand(loaded, Selection(layers or (), passes or (), dtypes or (), batches or ()))
+    selection = Selection(layers or (), passes or (), dtypes or (), batches or ())
+    entries = expand(loaded, selection)
     # Only now, so that a refusal does not wait for pandas.
-    from gpubench.cli.output import emit
+    from gpubench.cli.output import emit, warn
     from gpubench.report.suite import suite_page
 
+    if doubt := batch_doubt(loaded, selection):
+        warn(f"{doubt}.")
     emit(suite_page(loaded, entries), format_, out)

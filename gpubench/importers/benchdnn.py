@@ -132,7 +132,7 @@ class _Reader:
             raise ValueError(f"--match: {error}") from None
         problem = READERS[driver](descriptor) if is_chosen else None
         if is_chosen and problem is None:
-            found.left_out["3D convolution"] += 1
+            found.leave("3D convolution", is_product=True)
         if problem is None:
             return
         op, passes = problem.op, tuple(dict.fromkeys(_PASSES[direction] for direction in options.directions))
@@ -153,5 +153,5 @@ class _Reader:
             if len(operands) == 1 and (dtype := _DTYPES.get(operands.pop())):
                 dtypes.append("tf32" if dtype == "float32" and self._options.is_tf32 else dtype)
             else:
-                self.found.left_out[f"a problem in {types}"] += 1
+                self.found.leave(f"a problem in {types}", is_product=True)
         return list(dict.fromkeys(dtypes))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpubench.ops import Case, Op
 from gpubench.suite import limits
+from gpubench.suite.schema import Omission
 from gpubench.suite.writer import Draft, clean
 
 
@@ -23,12 +24,22 @@ class Found:
     times: list[Published] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    omissions: dict[str, Omission] = field(default_factory=dict)  # what was left out and is work
+    is_model: bool = False  # its layers are one network's step, rather than a list of shapes
 
     def add(
         self, name: str, op: Op, repeat: int = 1, passes: tuple[str, ...] | None = None, dtype: str = "float32"
     ) -> None:
         limits.require_sane(op)
         self.layers.append(Draft(name, op, repeat, passes, dtype))
+
+    def leave(self, what: str, flops: int = 0, moved_bytes: int = 0, is_product: bool = False) -> None:
+        """Something of the source that no layer stands for."""
+        self.left_out[what] += 1
+        if flops or moved_bytes or is_product:
+            held = self.omissions.get(what, Omission(what=clean(what), count=0, products=is_product))
+            more = {"count": held.count + 1, "flops": held.flops + flops, "bytes": held.bytes + moved_bytes}
+            self.omissions[what] = held.model_copy(update=more)
 
     def left_out_lines(self) -> list[str]:
         counts = [f"{clean(name)} x{count}".replace(" ", "\0") for name, count in self.left_out.most_common()]

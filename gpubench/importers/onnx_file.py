@@ -68,6 +68,8 @@ def load_graph(path: Path) -> Any:
             raise DecodeError
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             model = onnx.ModelProto.FromString(_Walk(content).stripped(0, len(content), "model"))
+        if any(isinstance(node.op_type, bytes) for node in model.graph.node):  # as protobuf gives what is not text
+            raise DecodeError
     except (DecodeError, IndexError):
         raise ValueError("not an ONNX model, or cut short. One kept in Git LFS has to be fetched first") from None
     limits.require_within(len(model.graph.node), limits.GRAPH_NODES, "nodes")

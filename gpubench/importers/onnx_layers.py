@@ -1,48 +1,47 @@
-"""Turns an ONNX graph's nodes into layers."""
+"""The ONNX nodes that are layers as they stand."""
 
 import math
-import re
-from collections import defaultdict
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx.inliner
 
-from gpubench.importers.found import Found
-from gpubench.importers.onnx_file import load_graph
+from gpubench.importers.graph import Mask, as_attention, as_image, as_rows
 from gpubench.importers.onnx_shapes import Shapes, attributes
-from gpubench.ops import OPS, AvgPool, Conv, Dense, Image, Lrn, Matmul, MaxPool, Op, Recurrent, Sequences, Vector
+from gpubench.ops import (
+    OPS,
+    Attention,
+    AvgPool,
+    BatchNorm,
+    Conv,
+    ConvTranspose,
+    Dense,
+    Embedding,
+    GroupNorm,
+    Image,
+    LayerNorm,
+    Lrn,
+    Matmul,
+    MaxPool,
+    Op,
+    RmsNorm,
+    Rotary,
+    Sequences,
+)
 from gpubench.suite.schema import validate
 
-_DTYPES = {"float": "float32", "float16": "float16", "bfloat16": "bfloat16"}
-_WHOLE_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
-_WEIGHTS_NAME = re.compile(r"weight|bias|kernel|^onnx::|^p_|(^|[_./])[wb](_?\d+)?$", re.IGNORECASE)
 
-
-class _Mismatch(Exception):
+class Mismatch(Exception):
     """A node's input does not fit its weights, so some shape before it cannot be trusted."""
 
 
-class _LeftOut(Exception):
+class LeftOut(Exception):
     """A node has no layer, for this reason if one needs saying."""
-
-
-def _name(node: Any) -> str:
-    """PyTorch's /layer1/layer1.0/conv1/Conv is layer1.0.conv1."""
-    parts = [part for part in str(node.name).removeprefix("node_").split("/") if part]
-    parts = parts[:-1] if len(parts) > 1 and parts[-1].startswith(node.op_type) else parts
-    return ".".join(
-        part for part, inner in zip(parts, [*parts[1:], ""], strict=False) if not inner.startswith(f"{part}.")
-    )
 
 
 def _planar(values: Any, fill: int) -> list[int]:
     """A one-dimensional window or image is one row."""
     if len(values) not in (1, 2):
-        raise _LeftOut(f"{len(values)}D")
+        raise LeftOut(f"{len(values)}D")
     return [fill, *values][-2:]
 
 
@@ -61,35 +60,46 @@ def _window(settings: dict[str, Any], image: Image, kernel: Any) -> dict[str, An
 
 def _require_fit(given: int, taken: int, what: str) -> None:
     if given != taken:
-        raise _Mismatch(f"gets {given:,} {what}, but its weights take {taken:,}")
+        raise Mismatch(f"gets {given:,} {what}, but its weights take {taken:,}")
 
 
-def _data_inputs(model: Any, shapes: Shapes) -> set[str]:
-    """An export without its weights has them as inputs. They have fixed sizes, and names that say what they are."""
-    names = [value.name for value in shapes.inputs]
-    if any(len(tensor.dims) > 1 and tensor.data_type not in _WHOLE_TYPES for tensor in model.graph.initializer):
-        return set(names)
-    return {*names[:1], *(name for name in names if name in shapes.symbolic_inputs or not _WEIGHTS_NAME.search(name))}
+def _shortest(value: float) -> float:
+    """ONNX keeps a number in float32."""
+    return float(str(np.float32(value)))
 
 
-class _Graph:
-    def __init__(self, model: Any, shapes: Shapes) -> None:
-        self._shapes, self._outputs = shapes, {value.name for value in model.graph.output}
-        self._readers: dict[str, list[Any]] = defaultdict(list)
-        names = [value.name for value in shapes.inputs]
-        self._from_inputs, self._from_data = set(names), _data_inputs(model, shapes)
-        for node in model.graph.node:
-            for name in node.input:
-                self._readers[name].append(node)
-            for reached in (self._from_inputs, self._from_data):
-                reached.update(filter(None, node.output) if reached.intersection(node.input) else ())
-        self.folded: set[str] = set()  # the outputs of nodes that became part of a layer
-        self.flat_products: list[str] = []  # of two activations with no axis but their rows and columns
-        self._first_batch: int | None = None
+class Layers:
+    def __init__(self, shapes: Shapes, data: set[str], batch: int) -> None:
+        """`data` are the values that depend on the model's input."""
+        self._shapes, self._from_data, self._batch = shapes, data, batch
+        self._makers = {
+            "Conv": self._conv,
+            "ConvTranspose": self._transposed,
+            "Gemm": self._gemm,
+            "MatMul": self._matmul,
+            "LRN": self._lrn,
+            "ReduceMean": self._mean,
+            "Gather": self._embedding,
+            "Attention": self._attention,
+            "RotaryEmbedding": self._rotary,
+            **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), self._row_norm),
+            **dict.fromkeys(("BatchNormalization", "GroupNormalization", "InstanceNormalization"), self._channel_norm),
+            **dict.fromkeys(("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), self._pool),
+            **dict.fromkeys(("LSTM", "GRU", "RNN"), self._recurrent),
+        }
+
+    def has(self, node: Any) -> bool:
+        return node.op_type in self._makers and node.domain in ("", "ai.onnx")
+
+    def op_of(self, node: Any) -> Op:
+        try:
+            return self._makers[node.op_type](node, attributes(node))
+        except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+            raise LeftOut(str(error) if isinstance(error, ValueError) else "malformed") from None
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if (shape := self._shapes.of(name)) is None:
-            raise _LeftOut("shape unknown")
+            raise LeftOut("shape unknown")
         return shape
 
     def _image(self, node: Any) -> dict[str, Any]:
@@ -97,21 +107,69 @@ class _Graph:
         height, width = _planar(extents, 1)
         return {"batch": batch, "input": validate(Image, {"channels": channels, "height": height, "width": width})}
 
-    def _only_reader(self, name: str, op_type: str) -> Any:
-        readers = self._readers[name]
-        return readers[0] if len(readers) == 1 and readers[0].op_type == op_type and name not in self._outputs else None
-
-    def _weighted(self, kind: type[Op], node: Any, fields: dict[str, Any], add: Any = None) -> Op:
-        relu = self._only_reader((add or node).output[0], "Relu")
-        op = validate(kind, fields | {"bias": bool(add or "".join(node.input[2:])), "relu": relu is not None})
-        self.folded |= {one.output[0] for one in (add, relu) if one}
-        return op
-
     def _conv(self, node: Any, settings: dict[str, Any]) -> Op:
         fields, (filters, channels, *kernel) = self._image(node), self._shape(node.input[1])
         _require_fit(fields["input"].channels, channels * settings.get("group", 1), "channels")
         fields |= _window(settings, fields["input"], kernel) | {"filters": filters, "groups": settings.get("group", 1)}
-        return self._weighted(Conv, node, fields)
+        return validate(Conv, fields | {"bias": any(node.input[2:])})
+
+    def _transposed(self, node: Any, settings: dict[str, Any]) -> Op:
+        if "output_shape" in settings or settings.get("auto_pad", "NOTSET").startswith("SAME"):
+            raise LeftOut("padding not spelt out")
+        fields, (channels, filters, *kernel) = self._image(node), self._shape(node.input[1])
+        _require_fit(fields["input"].channels, channels, "channels")
+        groups, extra = settings.get("group", 1), _planar(settings.get("output_padding", [0]), 0)
+        fields |= _window(settings, fields["input"], kernel) | {"filters": filters * groups, "groups": groups}
+        return validate(ConvTranspose, fields | {"output_padding": extra, "bias": any(node.input[2:])})
+
+    def _embedding(self, node: Any, settings: dict[str, Any]) -> Op:
+        table, tokens = (self._shapes.of(name) or () for name in node.input)
+        if node.input[0] in self._from_data or len(table) != 2 or not tokens or settings.get("axis"):
+            raise LeftOut
+        rows = as_rows((*tokens, 1), self._batch, has_steps=True)
+        source = validate(Sequences, {"steps": rows["input"].steps, "vocabulary": table[0]})
+        return validate(Embedding, rows | {"input": source, "units": table[1]})
+
+    def _row_norm(self, node: Any, settings: dict[str, Any]) -> Op:
+        shape, axis = self._shape(node.input[0]), settings.get("axis", -1)
+        fields = as_rows((*shape[:axis], math.prod(shape[axis:])), self._batch) | {
+            "eps": _shortest(settings.get("epsilon", 1e-5))
+        }
+        is_centred = node.op_type == "LayerNormalization"
+        return validate(LayerNorm, fields | {"bias": any(node.input[2:])}) if is_centred else validate(RmsNorm, fields)
+
+    def _channel_norm(self, node: Any, settings: dict[str, Any]) -> Op:
+        shape = self._shape(node.input[0])
+        eps = {"eps": _shortest(settings.get("epsilon", 1e-5))}
+        if node.op_type == "BatchNormalization":
+            return validate(BatchNorm, as_image(shape) | eps | {"training": bool(settings.get("training_mode"))})
+        # PyTorch exports a group norm as an instance norm of the image with its groups as channels.
+        image = self._shapes.before_reshape(node.input[0]) or shape
+        image = image if image[0] == shape[0] and image[1] % shape[1] == 0 else shape
+        return validate(GroupNorm, as_image(image) | eps | {"groups": settings.get("num_groups", shape[1])})
+
+    def _heads_apart(self, name: str, heads: int | None) -> tuple[int, ...]:
+        shape = self._shape(name)
+        return (shape[0], heads, shape[1], shape[2] // heads) if heads and len(shape) == 3 else shape
+
+    def _attention(self, node: Any, settings: dict[str, Any]) -> Op:
+        q, k, v = (
+            self._heads_apart(name, settings.get(f"{side}_num_heads"))
+            for name, side in zip(node.input, ("q", "kv", "kv"), strict=False)
+        )
+        if q[-1] != v[-1]:
+            raise LeftOut("values of another size")
+        keys = k[2] + (self._shape(node.input[4])[2] if any(node.input[4:5]) else 0)
+        return validate(
+            Attention, as_attention(q, (*k[:2], keys, k[3]), self._batch, Mask(bool(settings.get("is_causal"))))
+        )
+
+    def _rotary(self, node: Any, settings: dict[str, Any]) -> Op:
+        batch, heads, steps, size = self._heads_apart(node.input[0], settings.get("num_heads"))
+        return validate(
+            Rotary,
+            as_rows((batch, steps, heads * (settings.get("rotary_embedding_dim") or size)), batch) | {"heads": heads},
+        )
 
     def _pool(self, node: Any, settings: dict[str, Any]) -> Op:
         fields, kind = self._image(node), MaxPool if "Max" in node.op_type else AvgPool
@@ -119,20 +177,18 @@ class _Graph:
             return validate(kind, fields | {"kernel": fields["input"].shape[1:]})
         window = _window(settings, fields["input"], settings["kernel_shape"])
         if window.pop("dilation") != [1, 1]:
-            raise _LeftOut("dilated")
+            raise LeftOut("dilated")
         return validate(kind, fields | window | {"ceil_mode": bool(settings.get("ceil_mode"))})
 
     def _mean(self, node: Any, settings: dict[str, Any]) -> Op:
         axes = settings.get("axes", self._shapes.values.get("".join(node.input[1:]), ()))
         if len(self._shapes.of(node.input[0]) or ()) != 4 or sorted(axis % 4 for axis in axes) != [2, 3]:
-            raise _LeftOut
+            raise LeftOut
         return self._pool(node, settings)
 
     def _lrn(self, node: Any, settings: dict[str, Any]) -> Op:
         names = {"alpha": "alpha", "beta": "beta", "bias": "k"}
-        factors = {
-            ours: float(str(np.float32(settings[theirs]))) for theirs, ours in names.items() if theirs in settings
-        }
+        factors = {ours: _shortest(settings[theirs]) for theirs, ours in names.items() if theirs in settings}
         return validate(Lrn, self._image(node) | factors | {"size": settings["size"]})
 
     def _gemm(self, node: Any, settings: dict[str, Any]) -> Op:
@@ -145,7 +201,7 @@ class _Graph:
         m = math.prod(a) // k
         if node.input[1] in self._from_data:
             return validate(Matmul, {"m": m, "n": n, "k": k, **flips})
-        return self._weighted(Dense, node, {"batch": m, "input": validate(Vector, {"features": k}), "units": n})
+        return validate(Dense, as_rows((m, k), self._batch) | {"units": n, "bias": any(node.input[2:])})
 
     def _matmul(self, node: Any, settings: dict[str, Any]) -> Op:
         a, b = (self._shape(name) for name in node.input)
@@ -155,13 +211,7 @@ class _Graph:
             return validate(
                 Matmul, {"m": a[-2], "n": b[-1], "k": a[-1], "count": math.prod(np.broadcast_shapes(a[:-2], b[:-2]))}
             )
-        batch = a[1] if len(a) == 3 and a[1] == self._first_batch else a[0]  # time may come first
-        steps = {"steps": math.prod(a[:-1]) // batch} if len(a) > 2 else {}
-        source = validate(Sequences if steps else Vector, steps | {"features": a[-1]})
-        add = self._only_reader(node.output[0], "Add")
-        bias = [name for name in (add.input if add else ()) if name not in self._from_data and name != node.output[0]]
-        is_bias = bias and (shape := self._shapes.of(bias[0])) and math.prod(shape) == shape[-1] == b[1]
-        return self._weighted(Dense, node, {"batch": batch, "input": source, "units": b[1]}, add if is_bias else None)
+        return validate(Dense, as_rows(a, self._batch) | {"units": b[1], "bias": False})
 
     def _recurrent(self, node: Any, settings: dict[str, Any]) -> Op:
         *lead, features = self._shape(node.input[0])
@@ -171,75 +221,3 @@ class _Graph:
         source = validate(Sequences, {"steps": steps, "features": features})
         fields = {"input": source, "batch": batch, "units": units, "direction": settings.get("direction", "forward")}
         return validate(OPS[node.op_type.lower()], fields)
-
-    def layer(self, node: Any) -> tuple[Op, str]:
-        """The node's op and dtype."""
-        makers = {
-            "Conv": self._conv,
-            "Gemm": self._gemm,
-            "MatMul": self._matmul,
-            "LRN": self._lrn,
-            "ReduceMean": self._mean,
-            **dict.fromkeys(("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), self._pool),
-            **dict.fromkeys(("LSTM", "GRU", "RNN"), self._recurrent),
-        }
-        if node.op_type not in makers or node.domain not in ("", "ai.onnx"):
-            raise _LeftOut
-        if not self._from_inputs.intersection(node.input):
-            raise _LeftOut("of constants")
-        try:
-            self._shape(node.input[0])
-            if (element := self._shapes.element_type(node.input[0])) not in _DTYPES:
-                raise _LeftOut(element)
-            op = makers[node.op_type](node, attributes(node))
-        except _Mismatch as mismatch:
-            cause = "A Reshape before it may have a size frozen into it; export the model with that axis dynamic"
-            raise ValueError(f"the {node.op_type} {_name(node) or node.output[0]!r:.80} {mismatch}. {cause}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise _LeftOut(str(error) if isinstance(error, ValueError) else "malformed") from None
-        if op.stands_alone and (node.op_type == "Gemm" or all(len(self._shape(name)) < 3 for name in node.input)):
-            self.flat_products.append(_name(node) or node.output[0])
-        self._first_batch = self._first_batch or (None if op.stands_alone else op.batch)
-        return op, _DTYPES[element]
-
-
-def _rescaled(found: Found, shape: tuple[int, ...], batch: int) -> None:
-    """A fixed batch may be written into the graph's constants, so the layers are scaled rather than the input."""
-    # A recurrent layer says where its batch is. Otherwise it is the input's first axis.
-    fixed = next(
-        (draft.op.batch for draft in found.layers if isinstance(draft.op, Recurrent)), shape[0] if shape else 0
-    )
-    found.notes.append(f"The model's fixed batch, {fixed}, was scaled to {batch}.")
-    for index, draft in enumerate(found.layers):
-        name = "count" if draft.op.stands_alone else "batch"
-        if not fixed or (size := getattr(draft.op, name)) % fixed:
-            raise ValueError(
-                f"--batch: cannot tell where the batch is in '{draft.name}'; export it with a symbolic batch"
-            )
-        found.layers[index] = replace(draft, op=draft.op.model_copy(update={name: size // fixed * batch}))
-
-
-def read_model(path: Path, batch: int | None, sizes: dict[str, int]) -> Found:
-    model, found = load_graph(path), Found()
-    if model.functions:
-        with suppress(RuntimeError, onnx.checker.ValidationError):  # they are then listed as left out
-            model = onnx.inliner.inline_local_functions(model)
-    shapes = Shapes(model, batch, sizes)
-    graph = _Graph(model, shapes)
-    for node in model.graph.node:
-        if node.op_type != "Constant" and not graph.folded.intersection(node.output):
-            try:
-                op, dtype = graph.layer(node)
-                found.add(_name(node), op, dtype=dtype)
-            except _LeftOut as reason:
-                found.left_out[f"{node.op_type} ({reason})" if str(reason) else str(node.op_type)] += 1
-    if shapes.batch_symbol and not batch:
-        found.notes.append(f"The batch, '{shapes.batch_symbol}', is symbolic and was taken as 1; --batch sets it.")
-    elif batch and not shapes.batch_symbol and found.layers:
-        if graph.flat_products:
-            raise ValueError(
-                f"--batch: the product '{graph.flat_products[0]}' may have the batch in its rows, its columns or both; "
-                "export the model with a symbolic batch"
-            )
-        _rescaled(found, shapes.of(shapes.inputs[0].name) or (), batch)
-    return found

@@ -20,7 +20,7 @@ _MOST_COMPUTED = 64  # elements
 # Early versions of these have no inference of their own.
 _KEEP_SHAPE = (
     "Add BatchNormalization Cast Clip Div Dropout Elu InstanceNormalization LeakyRelu Mul PRelu Relu Selu Sigmoid Sub "
-    "Sum Tanh"
+    "Sum Tanh Gelu FastGelu SimplifiedLayerNormalization GroupNormalization"
 )
 
 
@@ -46,6 +46,9 @@ class Shapes:
         self._types: dict[str, Any] = {}
         self.values: dict[str, np.ndarray] = {}
         self.batch_symbol: str | None = None
+        self._reshaped = {
+            n.output[0]: n.input[0] for n in graph.node if n.op_type == "Reshape" and n.input and n.output
+        }
         self.symbolic_inputs: set[str] = set()
         for tensor in graph.initializer:
             self._constant(tensor.name, tensor)
@@ -69,9 +72,17 @@ class Shapes:
     def of(self, name: str) -> tuple[int, ...] | None:
         return _dimensions(self._types[name]) if name in self._types else None
 
+    def before_reshape(self, name: str) -> tuple[int, ...] | None:
+        """The shape that this value had, if a Reshape made it."""
+        return self.of(self._reshaped.get(name, ""))
+
+    @property
+    def symbolic_batch(self) -> int | None:
+        return self._sizes[self.batch_symbol] if self.batch_symbol else None
+
     def element_type(self, name: str) -> str:
         """In ONNX's words, such as float16."""
-        number = self._types[name].tensor_type.elem_type
+        number = self._types[name].tensor_type.elem_type if name in self._types else 0
         return str(onnx.TensorProto.DataType.Name(number)).lower() if number else "float"
 
     def _drop_windows_past_the_image(self, node: Any) -> None:

@@ -13,23 +13,35 @@ from gpubench.results import CaseResult, Run, write_run
 from gpubench.results.destination import Content, require_room
 from gpubench.results.format import Machine, SuiteRecord, case_facts
 from gpubench.results.store import slug
+from gpubench.suite import Suite
 from gpubench.suite.reader import parse_suite
 from gpubench.suite.writer import clean, merged, save_suite, sealed, suite_text
 
 BACKEND = "published"
 
 
+def name_of(source: Path) -> str:
+    """A config.json is named after its folder."""
+    stem = source.resolve().parent.name if source.name.lower() == "config.json" else source.stem
+    return clean(stem) or "imported"
+
+
+def as_suite(found: Found, source: Path) -> tuple[Suite, str]:
+    """And its text."""
+    comments = [f"Imported from {clean(source.name)}.", *map(clean, found.notes), *found.left_out_lines()]
+    top = {"name": name_of(source)} | ({"model": True} if found.is_model else {})
+    text = suite_text(top, merged(found.layers), comments, list(found.omissions.values()))
+    with blaming(f"{source}: as a suite"):
+        return parse_suite(text, source), text
+
+
 def write_suite(found: Found, source: Path, path: Path, force: bool) -> str:
     """Gives a line that says what was written."""
     if path.resolve() == source.resolve():
         raise InputError(f"--out: {path} is the file being imported")
-    layers = merged(found.layers)
-    comments = [f"Imported from {clean(source.name)}.", *map(clean, found.notes), *found.left_out_lines()]
-    text = suite_text({"name": clean(source.stem) or "imported"}, layers, comments)
-    with blaming(f"{source}: as a suite"):
-        parse_suite(text, path)
+    suite, text = as_suite(found, source)
     save_suite(sealed(text), path, force)
-    return f"Wrote {path}: {sum(layer.repeat for layer in layers)} layers, {len(layers)} of them distinct."
+    return f"Wrote {path}: {sum(layer.repeat for layer in suite.layers)} layers, {len(suite.layers)} of them distinct."
 
 
 def _run(found: Found, source: Path, device: str, times: list[Published]) -> Run:

@@ -1,21 +1,23 @@
 """Tells which kind of file a source is."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from gpubench.errors import blaming, missing_extra
 from gpubench.importers.benchdnn import is_list, read_descriptors
 from gpubench.importers.found import Found
+from gpubench.importers.hugging_face import read_config
 from gpubench.importers.shapes import read_shapes
 from gpubench.suite import limits
 from gpubench.text import read_text
 
-_FROM_PYTORCH = "export it with torch.onnx.export"
+_FROM_PYTORCH = "build the model in a Python function and import model.py:build, or save it with torch.export.save"
 _TO_ONNX = "convert it to ONNX"
 _AS_CSV = "save the sheet as CSV"
 # Formats that people bring, by their endings: what each is, and what to do instead.
 _NOT_READ = {
-    **dict.fromkeys((".pt", ".pth", ".pt2", ".ckpt", ".pkl"), ("a PyTorch file", _FROM_PYTORCH)),
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".pkl"), ("a PyTorch file", _FROM_PYTORCH)),
     ".safetensors": ("a safetensors file, which holds weights and no graph", _FROM_PYTORCH),
     **dict.fromkeys((".h5", ".hdf5", ".keras"), ("a Keras model", _TO_ONNX)),
     **dict.fromkeys((".pb", ".pbtxt"), ("a TensorFlow graph", _TO_ONNX)),
@@ -26,7 +28,7 @@ _NOT_READ = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xls"), ("an Excel workbook", _AS_CSV)),
     ".ods": ("an OpenDocument spreadsheet", _AS_CSV),
     ".parquet": ("a Parquet table", "save it as CSV"),
-    ".json": ("JSON", "for a result, use gpubench report; for a model, export it to ONNX"),
+    ".py": ("Python", "name the function that builds the model, as in model.py:build"),
     ".toml": ("a suite already", "give it to gpubench run"),
     ".gz": ("compressed with gzip", "unpack it first"),
     ".zip": ("a zip archive, as PyTorch's files and Excel's workbooks also are", "unpack or export it first"),
@@ -52,27 +54,65 @@ def _is_onnx(path: Path) -> bool:
     return is_model or path.suffix.lower() == ".onnx"
 
 
-def read_source(path: Path, batch: int | None = None, sizes: dict[str, int] | None = None) -> Found:
+def is_module(source: str) -> bool:
+    """Whether it names a PyTorch module, to read which is to run its code."""
+    return bool(re.fullmatch(r".+\.py:\w+|.+\.(?i:pt2)", source))
+
+
+def read_source(
+    path: Path,
+    batch: int | None = None,
+    sizes: dict[str, int] | None = None,
+    mode: str | None = None,
+    steps: int | None = None,
+) -> Found:
     """`sizes` are those of an ONNX model's symbolic dimensions. InputError if the file gives no layer."""
     with blaming(str(path)):
-        if _is_onnx(path):
-            with missing_extra("onnx", "importing an ONNX model"):
-                from gpubench.importers.onnx_layers import read_model
-            found = read_model(path, batch, sizes or {})
-        elif sizes:
+        is_config, is_onnx = path.suffix.lower() == ".json", not is_module(str(path)) and _is_onnx(path)
+        if sizes and not is_onnx:
             raise ValueError("--dim is for ONNX models")
+        if not is_config and (steps or mode == "decode"):
+            raise ValueError("--steps and --mode decode are for a config.json; any other model's inputs set them")
+        if is_config:
+            found = read_config(read_text(path, limits.FILE_BYTES), mode, batch, steps)
+        elif is_onnx:
+            with missing_extra("onnx", "importing an ONNX model"):
+                from gpubench.importers.onnx_model import read_model
+            found = read_model(path, batch, sizes or {}, None if mode in (None, "training") else ("forward",))
         else:
-            text = read_text(path, limits.FILE_BYTES)
-            limits.require_within(text.count("\n"), limits.TABLE_ROWS, "lines")
-            is_table = path.suffix.lower() in (".csv", ".tsv") or not is_list(text)
-            found = read_shapes(text, bool(batch)) if is_table else read_descriptors(text, path)
+            found = _read_module(str(path), mode) if is_module(str(path)) else _read_list(path, bool(batch), mode)
             found = _at_batch(found, batch) if batch else found
         if not found.layers:
             raise ValueError(" ".join(["it has no layer that gpubench can run.", *found.left_out_lines()]))
         return found
 
 
+def _read_module(source: str, mode: str | None) -> Found:
+    Path(source if source.lower().endswith(".pt2") else source.rpartition(":")[0]).open("rb").close()
+    with missing_extra("torch", "importing a PyTorch module"):
+        from gpubench.importers.torch_model import read_module
+    return read_module(source, None if mode is None else mode == "training")
+
+
+def _read_list(path: Path, has_batch: bool, mode: str | None) -> Found:
+    if mode:
+        raise ValueError("--mode is for models; for a list of shapes, run the suite with --pass")
+    text = read_text(path, limits.FILE_BYTES)
+    limits.require_within(text.count("\n"), limits.TABLE_ROWS, "lines")
+    is_table = path.suffix.lower() in (".csv", ".tsv") or not is_list(text)
+    return read_shapes(text, has_batch) if is_table else read_descriptors(text, path)
+
+
 def _at_batch(found: Found, batch: int) -> Found:
     if any(draft.op.stands_alone for draft in found.layers):
         raise ValueError("--batch: a matrix product has no batch")
-    return replace(found, layers=[replace(draft, op=draft.op.with_batch(batch)) for draft in found.layers])
+    batches = {draft.op.batch: draft.name for draft in found.layers}
+    if found.is_model and len(batches) > 1:
+        raise ValueError(
+            f"--batch: '{[*batches.values()][1]}' has another batch than the input; change the example inputs"
+        )
+    scale = batch / next(iter(batches), 1)
+    omissions = {what: one.scaled(scale) for what, one in found.omissions.items()}
+    return replace(
+        found, layers=[replace(draft, op=draft.op.with_batch(batch)) for draft in found.layers], omissions=omissions
+    )

@@ -28,6 +28,8 @@ def as_junit(page: Page) -> str:
         test = ElementTree.SubElement(suite, "testcase", names, time=f"{(outcome.median_ms or 0) / 1e3:.9f}")
         if outcome.state != "passed":
             ElementTree.SubElement(test, outcome.state, message=printable(outcome.message))
+        elif outcome.message:
+            ElementTree.SubElement(test, "system-out").text = printable(outcome.message)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 

@@ -11,8 +11,9 @@ from gpubench.analysis.differences import short_commit
 from gpubench.analysis.sides import Side
 from gpubench.report import charts
 from gpubench.report.page import Cell, Outcome, Page, Table, Tone, is_missing, number, ratio
-from gpubench.report.steps import steps
+from gpubench.report.steps import left_out_notes, steps
 from gpubench.report.wording import SHORT_PASS, case_names, full_name, imported_note, tensor_core_notes
+from gpubench.results.frames import left_out_columns
 from gpubench.units import figure_text, listing
 
 _MOST_UNMATCHED = 30
@@ -93,6 +94,7 @@ def comparison_page(comparison: Comparison) -> Page:
         f"{listing([side.name for side in sides[1:]])} against {base}",
         frame.drop(columns=["work", "case", "other_failed"]),
     )
+    page.frame = page.frame.assign(**left_out_columns(sides[0].latest.suite.left_out))
     if comparison.best:
         page.blocks.append(Cell("Each case is at each device's fastest backend.", "dim"))
     page.blocks += [imported_note(side.latest for side in sides)] if any(side.latest.imported for side in sides) else []
@@ -119,9 +121,10 @@ def comparison_page(comparison: Comparison) -> Page:
     )
     page.blocks.append(
         Table(
-            "totals", ["result", "backend", ">cases", ">geomean", ">base ms", ">step ms", ">speed-up"], summary, legend
+            "totals", ["result", "backend", ">cases", ">geomean", ">base ms", ">total ms", ">speed-up"], summary, legend
         )
     )
+    page.blocks += left_out_notes(side.latest for side in sides)
     notes: dict[str, list[str]] = defaultdict(list)
     for name, note in zip(case_names(frame), frame["note"], strict=True):
         notes[note].append(name)

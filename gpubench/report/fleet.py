@@ -79,6 +79,7 @@ def fleet_page(kinds: list[Kind]) -> Page:
             "failed": one.card.failed,
             "complete": one.card.latest.complete,
             "flags": one.card.conditions,
+            "left_out": str(one.card.latest.left_out or ""),
         }
         for kind, one in members
     ]
@@ -92,6 +93,7 @@ def fleet_page(kinds: list[Kind]) -> Page:
         Table("", headers, [_kind_row(kind) for kind in kinds[:_MOST_KINDS]], caption),
         *outlier_blocks(kinds),
     ]
+    page.blocks += [Cell(note, "warn") for note in {str(one.card.latest.left_out or "") for _, one in members} if note]
     if troubled := [f"{one.name} ({', '.join(one.troubles)})" for _, one in members if one.troubles]:
         page.blocks.append(Cell(f"Not whole: {listing(troubled, 5)}.", "bad"))
     if unmatched := [one.name for _, one in members if one.verdict == "unmatched"]:

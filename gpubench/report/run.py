@@ -9,7 +9,7 @@ import pandas as pd
 from gpubench.report import charts
 from gpubench.report.page import Cell, Outcome, Page, Table, is_missing, number, percent, ratio
 from gpubench.report.rivals import side_by_side
-from gpubench.report.steps import in_step, steps, totals_table, whole_steps
+from gpubench.report.steps import in_step, steps, totals, whole_steps
 from gpubench.report.variants import loss_lines, variant_tables
 from gpubench.report.wording import (
     SHORT_PASS,
@@ -94,6 +94,7 @@ def _outcomes(run: Run, frame: pd.DataFrame) -> list[Outcome]:
             None if is_missing(value) else value for value in (row["median_ms"], row["spread"] * row["median_ms"])
         )
         detail = f"{device_text(run)}; tile {tile_text(None if is_missing(row['tile']) else row['tile'])}"
+        detail += f". {run.suite.left_out}" if run.suite.left_out else ""
         return Outcome(run.suite.name, full_name(row), "passed", detail, ms, spread_ms)
 
     whole = {"layer": STEP_LAYER, "pass": STEP, "kernel": "builtin", "tile": None}
@@ -120,10 +121,10 @@ def run_page(run: Run) -> Page:
     page = Page(f"{run.suite.name} on {device_text(run)}", frame, [*preamble(run)])
     page.blocks += [_cases_table(title, part) for title, part in parts]
     page.blocks += [
-        totals_table(frame, "; ".join(legend) + "."),
+        *totals(run, frame, "; ".join(legend) + "."),
         *side_by_side(run),
         *whole_steps(run),
-        *variant_tables(frame),
+        *variant_tables(run, frame),
         *loss_lines(frame),
     ]
     if run.device.kind == "cuda" and frame["flush"].eq(False).any():

@@ -6,6 +6,7 @@ import pandas as pd
 
 from gpubench.measure.evaluation import host_bytes
 from gpubench.report.page import Cell, Page, Table, number
+from gpubench.results.frames import left_out_columns
 from gpubench.suite import Entry, Suite, expand
 from gpubench.units import figure_text, size_text, tile_text
 
@@ -67,4 +68,8 @@ def suite_page(suite: Suite, entries: list[Entry]) -> Page:
     summary = f"{len(entries)} cases a backend, {figure_text(flops / 1e9)} GFLOP in all."
     summary += f" The largest holds {size_text(largest.memory_bytes)}, and checking it takes about"
     summary += f" {size_text(host_bytes(largest))} more on the host."
-    return Page(title, frame, [Table("", headers, rows), Cell(summary)])
+    summary += f" The model has {suite.parameters:,} parameters." if suite.is_model else ""
+    left_out = suite.left_out
+    notes = [Cell(str(left_out), "bad" if left_out.products else "warn")] if left_out else []
+    frame = frame.assign(**left_out_columns(left_out))
+    return Page(title, frame, [Table("", headers, rows), Cell(summary), *notes])

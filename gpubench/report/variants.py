@@ -7,32 +7,41 @@ from collections.abc import Iterator
 import pandas as pd
 
 from gpubench.report.page import Cell, Table, number, percent, ratio
-from gpubench.report.steps import in_step, steps
+from gpubench.report.steps import has_a_rate, in_step, steps
 from gpubench.report.wording import SHORT_PASS, implementation
+from gpubench.results import Run
 from gpubench.units import figure_text
 
 
 def padding_frame(frame: pd.DataFrame) -> pd.DataFrame:
-    """For each step over like sequences, padded and bucketed: a mean batch's time, its useful tokens and its waste."""
+    """For each step over sequences, padded and bucketed: a mean batch's time, its useful tokens and its waste."""
     rows = []
-    for title, part in steps(frame.dropna(subset=["tokens"])):
-        part = part.assign(slots=part["batch"] * [shape["input"]["steps"] for shape in part["shape"]])
-        for _, padded in in_step(part).groupby(["batch", "slots", "tokens"], sort=False):
-            bucketed = part[part["variant_of"].isin(padded["layer"])]
-            # Buckets of some layers alone would not be the same work.
-            whole = set(bucketed["variant_of"]) == set(padded["layer"])
-            for batching, cases in [("padded", padded), *[("bucketed", bucketed)] * whole]:
-                weights = cases["batch_share"].fillna(1)
-                ms = (cases["step_ms"] * weights).sum(skipna=False)
-                tokens, slots = ((cases[name] * weights).sum() / weights.sum() for name in ("tokens", "slots"))
-                shape = f"{padded['batch'].iloc[0]}x{padded['slots'].iloc[0] // padded['batch'].iloc[0]}"
-                rows.append([title, shape, batching, ms, tokens, 1e3 * tokens / (ms or math.nan), 1 - tokens / slots])
+    for title, part in steps(frame):
+        padded = in_step(part)
+        sequences, others = padded.dropna(subset=["tokens"]), padded[padded["tokens"].isna()]
+        if sequences.empty:
+            continue
+        first, bucketed = sequences.iloc[0], part[part["variant_of"].isin(sequences["layer"])]
+        # Buckets of some layers alone would not be the same work.
+        whole = set(bucketed["variant_of"]) == set(sequences["layer"])
+        for batching, cases in [("padded", sequences), *[("bucketed", bucketed)] * whole]:
+            cases = cases.fillna({"batch_share": 1.0, "variant_of": cases["layer"]})
+            ms = (cases["step_ms"] * cases["batch_share"]).sum(skipna=False) + others["step_ms"].sum(skipna=False)
+            inputs = cases[(cases["variant_of"] == first["layer"]) & (cases["pass"] == first["pass"])]
+            slots = inputs["batch"] * [shape["input"]["steps"] for shape in inputs["shape"]]
+            tokens, slots = (
+                (counts * inputs["batch_share"]).sum() / inputs["batch_share"].sum()
+                for counts in (inputs["tokens"], slots)
+            )
+            shape = f"{first['batch']}x{first['shape']['input']['steps']}"
+            rows.append([title, shape, batching, ms, tokens, 1e3 * tokens / (ms or math.nan), 1 - tokens / slots])
     return pd.DataFrame(rows, columns=["step", "shape", "batching", "ms", "tokens", "tokens_s", "padding"])
 
 
-def _padding(frame: pd.DataFrame) -> Iterator[Table]:
+def _padding(run: Run, frame: pd.DataFrame) -> Iterator[Table]:
     rows: list[list[Cell | str]] = []
-    for row in padding_frame(frame).to_dict("records"):
+    rated, found = {title for title, part in steps(frame) if has_a_rate(run, in_step(part))}, padding_frame(frame)
+    for row in found[found["step"].isin(rated)].to_dict("records") if found["padding"].any() else ():
         if row["batching"] == "padded":
             padded_rate = row["tokens_s"]
         gain = ratio(row["tokens_s"] / padded_rate, "strong") if row["batching"] == "bucketed" else ""
@@ -78,8 +87,8 @@ def _sweeps(frame: pd.DataFrame) -> Iterator[Table]:
             yield Table(f"{layer} by density: {title}", headers, rows, f"{layer}: {crossover(totals[:-1], dense_ms)}.")
 
 
-def variant_tables(frame: pd.DataFrame) -> list[Table]:
-    return [*_padding(frame), *_sweeps(frame)]
+def variant_tables(run: Run, frame: pd.DataFrame) -> list[Table]:
+    return [*_padding(run, frame), *_sweeps(frame)]
 
 
 def loss_lines(frame: pd.DataFrame) -> list[Cell]:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from gpubench.devices import DeviceInfo
 from gpubench.devices.conditions import Conditions
 from gpubench.ops import Case
+from gpubench.suite.model import LeftOut
 
 FORMAT = 1
 FAILED = ("wrong", "crashed", "timeout")
@@ -131,6 +132,9 @@ def work_key(op: str, shape: dict[str, Any], pass_: str, dtype: str) -> str:
     return json.dumps([op, shape, pass_, dtype], sort_keys=True, separators=(",", ":"))
 
 
+MODULE = "module"  # the backend of a step that is a PyTorch module's own
+
+
 class StepResult(Record):
     """A whole forward and backward pass, timed as one launch."""
 
@@ -149,6 +153,7 @@ class StepResult(Record):
 class SuiteRecord(Record):
     name: str
     layers: list[dict[str, Any]] = Field(default_factory=list)
+    left_out: LeftOut | None = None
 
 
 class Machine(Record):

@@ -10,6 +10,7 @@ from gpubench.backends.registry import baseline_backend
 from gpubench.results.format import CaseResult, Run
 from gpubench.results.store import Source, read_runs
 from gpubench.results.weights import JOINT, backward_of, repeats_in_step
+from gpubench.suite.model import LeftOut
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,6 +98,11 @@ def _row(case: CaseResult, run: Run, vendor_ms: float | None, count: int) -> dic
     )
 
 
+def left_out_columns(left_out: LeftOut | None) -> dict[str, Any]:
+    shares = (left_out.flops_share, left_out.bytes_share) if left_out else (0.0, 0.0)
+    return {"left_out": str(left_out or ""), "left_out_flops": shares[0], "left_out_bytes": shares[1]}
+
+
 def cases_frame(run: Run) -> "pd.DataFrame":
     """A row a case. `vs_vendor` is the vendor's time over the case's, so more than 1 is faster."""
     import pandas as pd
@@ -114,7 +120,7 @@ def cases_frame(run: Run) -> "pd.DataFrame":
     }
     return frame.assign(
         **where, run=run.id, started=run.started, complete=run.complete, commit=run.software.get("commit")
-    )
+    ).assign(**left_out_columns(run.suite.left_out))
 
 
 def trials_frame(run: Run) -> "pd.DataFrame":

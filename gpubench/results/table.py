@@ -20,9 +20,20 @@ from pydantic import BaseModel
 
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError
-from gpubench.results.format import FORMAT, CaseResult, Machine, Run, StepResult, Timing, kernel_key, work_key
+from gpubench.results.format import (
+    FORMAT,
+    CaseResult,
+    Machine,
+    Run,
+    StepResult,
+    SuiteRecord,
+    Timing,
+    kernel_key,
+    work_key,
+)
 from gpubench.results.store import Source, read_run, result_files
 from gpubench.results.weights import step_weights
+from gpubench.suite.model import LeftOut
 
 STEP = "step"  # the op and the pass of a whole step's row
 STEP_LAYER = "whole"
@@ -102,6 +113,7 @@ class RunFacts:
     complete: bool
     has_every_layer: bool  # of its suite: it is complete, and --layer did not narrow it
     origin: str  # the file's name
+    left_out: LeftOut | None = None
 
     @property
     def card(self) -> Card:
@@ -148,7 +160,7 @@ _DECODER = msgspec.json.Decoder(
         Run,
         "format id complete software settings",
         started=str,
-        suite=_view(Machine, "name"),
+        suite=_view(SuiteRecord, "name", left_out=dict[str, Any] | None),
         machine=_view(Machine, "name label"),
         device=dict[str, Any],
         steps=list[_view(StepResult, "backend dtype batch status reason flags", **_MEASURED)],  # type: ignore[misc]
@@ -183,6 +195,7 @@ def _facts(file: Any, origin: str) -> RunFacts:
         complete=file.complete,
         has_every_layer=file.complete and not file.settings.get("layers"),
         origin=origin or file.id,
+        left_out=file.suite.left_out and LeftOut.model_validate(file.suite.left_out),
     )
 
 

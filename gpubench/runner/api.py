@@ -18,10 +18,11 @@ from gpubench.runner.images import load_images
 from gpubench.runner.options import Options, Place
 from gpubench.runner.progress import Progress
 from gpubench.runner.recorder import Recorder
-from gpubench.runner.steps import time_steps
+from gpubench.runner.steps import time_module, time_steps
 from gpubench.runner.timed import TimedRun
 from gpubench.suite import Entry, Suite, expand, load_suite
 from gpubench.suite.chain import chains_of
+from gpubench.suite.selection import batch_doubt
 from gpubench.threads import core_count
 from gpubench.tuning.effort import Effort
 from gpubench.worker import Job, Supervisor
@@ -92,6 +93,8 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
     load_plugins(options.plugins)
     suite = source if isinstance(source, Suite) else load_suite(source)
     entries, warn = expand(suite, options.selection), _once(progress.warn)
+    if doubt := batch_doubt(suite, options.selection):
+        warn(f"{doubt}.")
     if options.chains if timed else options.step:
         raise InputError("chain and images are options of verify, and step is one of run")
     networks = []
@@ -116,6 +119,7 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
             if timed:
                 TimedRun(context, effort, options.sampling, options.flush).run()
                 time_steps(context, networks, options.sampling)
+                time_module(context, suite, options.selection, options.sampling)
             elif options.chains:
                 CheckedRun(context, options.checking).chains(networks, images)
             else:

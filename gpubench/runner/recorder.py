@@ -50,7 +50,9 @@ class Recorder:
             id=uuid.uuid4().hex[:8],
             started=datetime.now(UTC),
             complete=False,
-            suite=SuiteRecord(name=suite.name, layers=[layer.describe() for layer in suite.layers]),
+            suite=SuiteRecord(
+                name=suite.name, layers=[layer.describe() for layer in suite.layers], left_out=suite.left_out
+            ),
             machine=Machine(name=labels.machine or platform.node(), label=labels.machine, system=platform.platform()),
             device=hello.device,
             software=hello.software | git_state(Path.cwd()),

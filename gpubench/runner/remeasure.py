@@ -10,6 +10,7 @@ from gpubench.errors import InputError, MachineError
 from gpubench.ops import OPS
 from gpubench.plugin import load_plugins
 from gpubench.results import CaseResult, Run
+from gpubench.results.format import MODULE
 from gpubench.results.table import Key
 from gpubench.runner.api import run
 from gpubench.runner.doctor import find_devices
@@ -26,7 +27,7 @@ def measure_again(result: Run, keys: Collection[Key], plugins: Sequence[Path], p
         layers = list({case.work: _layer([case]) for case in cases}.values())
         runs.append(again := _run(result, layers, cases, settings))
         again.cases = [case for case in again.cases if Key.of(case).job in jobs]
-    for step in (key.columns for key in keys if key.is_step):
+    for step in (key.columns for key in keys if key.is_step and key.backend != MODULE):
         own = step["backend"], "builtin", step["dtype"], step["batch"]
         cases = [
             c for c in result.cases if (c.backend, c.kernel, c.dtype, c.batch) == own and c.repeat and not c.variant_of

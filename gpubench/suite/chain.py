@@ -45,7 +45,7 @@ def _network(layers: list[dict[str, Entry]]) -> Network:
             raise ValueError(f"{_any(passes).layer} does not run its forward pass, which a chain needs")
     for earlier, later in itertools.pairwise(layers):
         first, second = earlier["forward"], later["forward"]
-        given, taken = first.case.op.output, dict(second.case.op)["input"]
+        given, taken = first.case.op.output, vars(second.case.op)["input"]
         if given != taken:
             gives = f"{first.layer} gives {given or 'nothing'}"
             raise ValueError(f"the layers are not a chain: {gives}, but {second.layer} takes {taken}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from gpubench.errors import blaming
-from gpubench.ops import OPS, PASSES, Dense, Image, Input, Matmul, Op, Sequences, Vector
+from gpubench.ops import OPS, PASSES, Attention, Dense, Image, Input, Matmul, Op, Sequences, Vector
 from gpubench.suite import limits, variants
 from gpubench.suite.model import Layer, Variant
 from gpubench.suite.names import choose
@@ -81,17 +81,23 @@ def _layer(
     if not batches:
         raise ValueError("batch: set it at the top of the suite or in this layer")
     for key, named in (("passes", keys.passes or ()), ("tile", keys.tile), ("search", keys.search)):
-        if missing := [name for name in named if name not in kind.passes]:
-            raise ValueError(f"{key}: {kind.name} has no {missing[0]} pass, only {' and '.join(kind.passes)}")
+        if missing := [name for name in named if name not in kind.all_passes()]:
+            raise ValueError(f"{key}: {kind.name} has no {missing[0]} pass, only {' and '.join(kind.all_passes())}")
     # A suite's ranges speak of matrix products: x, y and z mean something else to a pool.
-    inherited = suite.search if kind.is_product else {}
-    search = {name: inherited.get(name, {}) | keys.search.get(name, {}) for name in kind.passes}
+    inherited = suite.search if kind.is_product and not issubclass(kind, Attention) else {}
+    search = {
+        name: inherited.get(name, {}) | keys.search.get(name, {})
+        for name in kind.all_passes()
+        if name in (*kind.passes, *(keys.passes or ()))
+    }
     for name, ranges in search.items():
         with blaming(f"search.{name}"):
             limits.require_within(math.prod(map(len, ranges.values())), limits.SEARCH_SPACE, "combinations")
     sweeps = {key: values for key in variants.DENSITIES if kind is Matmul and (values := _swept(fields, key))}
     fields |= {key: values[0] for key, values in sweeps.items()} | ({"input": source.input} if source else {})
     op = validate(kind, fields | {"batch": batches[0]})
+    if kind is Matmul and (op.density or sweeps) and {*(keys.passes or ())} & {*kind.optional_passes}:
+        raise ValueError("passes: a sparse matmul has only its forward pass")
     limits.require_sane(op if len(batches) == 1 else op.model_copy(update={"batch": max(batches)}))
     layer = Layer(
         name=keys.name or f"{kind.name}{number}",
@@ -102,6 +108,7 @@ def _layer(
         tiles=keys.tile,
         search={name: ranges for name, ranges in search.items() if ranges},
         repeat=0 if keys.aside else keys.repeat,
+        tied=keys.tied,
         variants=tuple(variants.by_density(op, sweeps) if sweeps else _variants(op, source, keys, suite)),
     )
     output = op.output

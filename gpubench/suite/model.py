@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import BaseModel
+
 from gpubench.ops import Case, Op
+from gpubench.suite.schema import Omission
+from gpubench.units import listing
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,34 @@ class Layer:
     search: dict[str, dict[str, list[int]]]  # by pass
     repeat: int = 1  # how often the network has it; 0 for an aside
     variants: tuple[Variant, ...] = ()
+    tied: bool = False  # its weights are another layer's
 
     def describe(self) -> dict[str, Any]:
         """The layer as a suite file would give it with nothing left to defaults."""
         fields = self.op.describe() | ({"repeat": self.repeat} if self.repeat else {"aside": True})
         choices = {"batch": list(self.batches), "dtype": list(self.dtypes), "passes": list(self.passes)}
         return {"name": self.name, "op": self.op.name, **fields, **choices, "tile": self.tiles, "search": self.search}
+
+
+class LeftOut(BaseModel):
+    """What a suite lacks of its model, as shares of the whole model's forward pass."""
+
+    what: list[str]  # the heaviest first
+    flops_share: float
+    bytes_share: float
+    products: bool
+    is_weighed: bool = True  # no product of unknown size is among it
+
+    def __str__(self) -> str:
+        flops, moved = (
+            f"{share:.1%}" if share >= 0.0005 or not share else "under 0.1%"
+            for share in (self.flops_share, self.bytes_share)
+        )
+        amount = (
+            f"{'' if self.is_weighed else 'at least '}{flops} of the model's FLOPs and {moved} of its memory traffic"
+        )
+        warning = " Matrix products are among it, so this is NOT the model's time." * self.products
+        return f"Left out of the step: {amount} ({listing(self.what)}).{warning}"
 
 
 @dataclass(frozen=True)
@@ -44,6 +70,33 @@ class Suite:
     layers: tuple[Layer, ...]
     trials: int | None = None  # what --trials defaults to
     description: str = ""
+    is_model: bool = False  # its layers are one network's step, so they can change their batch only together
+    omissions: tuple[Omission, ...] = ()
+    module: str | None = None  # the PyTorch module that it was read from, to time beside it. No file can set this
+
+    @property
+    def parameters(self) -> int:
+        own = sum(layer.repeat * layer.op.parameters for layer in self.layers if not layer.tied)
+        return own + sum(one.parameters for one in self.omissions)
+
+    @property
+    def left_out(self) -> LeftOut | None:
+        if not self.omissions:
+            return None
+        cases = [(layer.repeat, Case(layer.op, "forward", layer.dtypes[0])) for layer in self.layers]
+        flops, moved = (sum(getattr(one, name) for one in self.omissions) for name in ("flops", "bytes"))
+        all_flops = flops + sum(repeat * case.flops for repeat, case in cases) or 1
+        all_bytes = moved + sum(repeat * case.bytes for repeat, case in cases) or 1
+        heaviest = sorted(
+            self.omissions, key=lambda one: (one.products, one.flops / all_flops + one.bytes / all_bytes)
+        )[::-1]
+        return LeftOut(
+            what=[one.what for one in heaviest],
+            flops_share=flops / all_flops,
+            bytes_share=moved / all_bytes,
+            products=any(one.products for one in heaviest),
+            is_weighed=all(one.flops for one in heaviest if one.products),
+        )
 
 
 @dataclass(frozen=True)

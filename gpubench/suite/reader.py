@@ -59,7 +59,15 @@ def parse_suite(text: str, path: Path) -> Suite:
         layers.append(layer)
         cases += (1 + len(layer.variants)) * len(layer.batches) * len(layer.dtypes) * len(layer.passes)
         limits.require_within(cases, limits.CASES, "or more cases after sweeps")
-    return Suite(keys.name or path.stem, str(path), tuple(layers), keys.trials, keys.description)
+    return Suite(
+        keys.name or path.stem,
+        str(path),
+        tuple(layers),
+        keys.trials,
+        keys.description,
+        keys.model,
+        tuple(keys.left_out),
+    )
 
 
 def _fewest_cases(table: dict[str, Any], suite: SuiteKeys) -> int:

@@ -88,10 +88,29 @@ class Buckets(Fields):
     buckets: _Counts
 
 
+_Amount = Annotated[int, Field(strict=True, ge=0), BeforeValidator(whole)]
+
+
+class Omission(Fields):
+    """Part of a model that no layer stands for, with the work of its forward pass at the suite's batch."""
+
+    what: _Name
+    count: _Amount = 1
+    flops: _Amount = 0
+    bytes: _Amount = 0
+    parameters: _Amount = 0
+    products: Switch = False  # it has matrix products, of unknown size if `flops` is 0
+
+    def scaled(self, factor: float) -> "Omission":
+        return self.model_copy(update={"flops": round(self.flops * factor), "bytes": round(self.bytes * factor)})
+
+
 class SuiteKeys(Inherited):
     name: _Name | None = None
     description: str = ""
     trials: Count | None = None
+    model: Switch = False
+    left_out: list[Omission] = Field(default_factory=list)
     layer: list[dict[str, Any]] = Field(default_factory=list)
 
 
@@ -100,6 +119,7 @@ class LayerKeys(Inherited):
     op: str
     repeat: Count = 1
     aside: Switch = False
+    tied: Switch = False
     passes: _Passes | None = None
     tile: Annotated[dict[str, _Tile], BeforeValidator(_by_pass)] = Field(default_factory=dict)
 
@@ -113,6 +133,7 @@ _EXPECTED: dict[str, Callable[[dict[str, Any]], str]] = {
     "finite_number": lambda _: "expected a finite number",
     "literal_error": lambda context: f"expected {context['expected']}",
     "extra_forbidden": lambda _: "unknown key",
+    "model_type": lambda _: "expected a table such as { key = value }",
     "list_type": lambda _: "expected a list",
     "greater_than_equal": lambda context: f"must be at least {context['ge']:g}",
     "less_than_equal": lambda context: f"must be at most {context['le']:g}",

@@ -1,6 +1,7 @@
 """Expands a suite to its cases, narrowed or overridden from the command line."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from gpubench.ops import Case, Op
 from gpubench.suite import limits
 from gpubench.suite.model import Entry, Layer, Suite
 from gpubench.suite.names import dtype_name, pass_name
+from gpubench.units import listing
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,26 @@ def expand(suite: Suite, selection: Selection | None = None) -> list[Entry]:
     for name in passes:
         if not any(name in layer.passes for layer in layers):
             raise InputError(f"{suite.source}: --pass: none of the selected layers runs a {name} pass")
+    if suite.is_model and (doubt := batch_doubt(suite, selection)):
+        raise InputError(
+            f"{suite.source}: {doubt}. Import the model again at that batch, or choose layers with --layer"
+        )
     with blaming(suite.source):
         entries = (entry for layer in layers for entry in _entries(layer, batches, dtypes, passes))
         chosen = list(itertools.islice(entries, limits.CASES + 1))
         limits.require_within(len(chosen), limits.CASES, "or more cases after sweeps")
     return chosen
+
+
+def batch_doubt(suite: Suite, selection: Selection) -> str | None:
+    """Why --batch would not scale every selected layer alike, if it would not."""
+    layers = [layer for layer in _matching(suite, selection.layers) if layer.repeat] if selection.batches else []
+    if fixed := [layer.name for layer in layers if layer.op.stands_alone]:
+        return f"--batch cannot change {listing(fixed)}, as a matmul has no batch"
+    usual = statistics.mode(layer.batches for layer in layers) if layers else ()
+    if others := [layer.name for layer in layers if layer.batches != usual]:
+        return f"--batch would not scale {listing(others)} as it does the rest, whose batch is {usual[0]}"
+    return None
 
 
 def _entries(layer: Layer, batches: list[int], dtypes: list[str], passes: list[str]) -> Iterator[Entry]:

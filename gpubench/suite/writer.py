@@ -11,6 +11,7 @@ from typing import Any
 from gpubench.errors import InputError
 from gpubench.files import digest, write_atomically
 from gpubench.ops import Op, Pool
+from gpubench.suite.schema import Omission
 from gpubench.text import printable
 
 _SEAL = "# Until this file is edited, another import may replace it: "
@@ -23,6 +24,7 @@ class Draft:
     repeat: int = 1
     passes: tuple[str, ...] | None = None
     dtype: str = "float32"
+    tied: bool = False
 
 
 def clean(text: str) -> str:
@@ -34,15 +36,16 @@ def merged(drafts: Iterable[Draft]) -> list[Draft]:
     distinct: dict[object, Draft] = {}
     names: Counter[str] = Counter()
     for draft in drafts:
-        if held := distinct.get((draft.op, draft.passes, draft.dtype)):
-            distinct[draft.op, draft.passes, draft.dtype] = replace(held, repeat=held.repeat + draft.repeat)
+        kind = replace(draft, name="", repeat=1)
+        if held := distinct.get(kind):
+            distinct[kind] = replace(held, repeat=held.repeat + draft.repeat)
             continue
         name = wanted = clean(draft.name) or f"{draft.op.name}{len(distinct) + 1}"
         while name in names:
             names[wanted] += 1
             name = f"{wanted}-{names[wanted]}"
         names[name] = 1
-        distinct[draft.op, draft.passes, draft.dtype] = replace(draft, name=name)
+        distinct[kind] = replace(draft, name=name)
     return list(distinct.values())
 
 
@@ -68,7 +71,9 @@ def _fields(op: Op) -> dict[str, Any]:
     return {name: _shortest(fields[name]) for name in sorted(fields, key=lambda name: name in ("bias", "relu"))}
 
 
-def suite_text(top: dict[str, Any], drafts: Sequence[Draft], comments: Iterable[str] = ()) -> str:
+def suite_text(
+    top: dict[str, Any], drafts: Sequence[Draft], comments: Iterable[str] = (), omissions: Sequence[Omission] = ()
+) -> str:
     batches = Counter(draft.op.batch for draft in drafts if not draft.op.stands_alone)
     top = top | ({"batch": batches.most_common(1)[0][0]} if batches else {})
     (dtype, _), *_ = Counter(draft.dtype for draft in drafts).most_common(1) or [("float32", 0)]
@@ -78,13 +83,20 @@ def suite_text(top: dict[str, Any], drafts: Sequence[Draft], comments: Iterable[
     for draft in drafts:
         op, table = draft.op, dict[str, Any](name=draft.name, op=draft.op.name)
         if not op.stands_alone:
-            table |= {"input": op.describe()["input"]} if dict(op)["input"] != previous else {}
+            table |= {"input": op.describe()["input"]} if vars(op)["input"] != previous else {}
             table |= {"batch": op.batch} if op.batch != top["batch"] else {}
         table |= _fields(op) | ({"repeat": draft.repeat} if draft.repeat > 1 else {})
         table |= {"dtype": draft.dtype} if draft.dtype != dtype else {}
         table |= {"passes": draft.passes} if draft.passes else {}
+        table |= {"tied": True} if draft.tied else {}
         lines += ["", "[[layer]]", *(f"{key} = {_toml(value)}" for key, value in table.items())]
         previous = op.output or previous
+    for one in omissions:
+        lines += [
+            "",
+            "[[left_out]]",
+            *(f"{key} = {_toml(value)}" for key, value in one.model_dump(exclude_defaults=True).items()),
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -16,12 +16,12 @@ from gpubench.measure.energy import joules_per_launch
 from gpubench.measure.flags import timing_flags
 from gpubench.measure.network import Network, network_bytes
 from gpubench.measure.stopping import FINAL, LONG_TRIAL_S, RACE, RIVAL, TRIAL, WARM_UP_S, Stopping
-from gpubench.measure.timing import measure
+from gpubench.measure.timing import Timer, measure
 from gpubench.results.format import Baseline, Check, Timing, Trial, Usage
 from gpubench.threads import thread_map
 from gpubench.units import size_text
 from gpubench.worker.replies import Failed, Measured, Passed, Skipped
-from gpubench.worker.requests import Compile, Confirm, Race, Sampling, TimeStep, TryTile, Verify, VerifyLink
+from gpubench.worker.requests import Compile, Confirm, Race, Sampling, TimeModule, TimeStep, TryTile, Verify, VerifyLink
 from gpubench.worker.workbench import Workbench
 
 
@@ -133,6 +133,8 @@ def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
 def time_step(workbench: Workbench, request: TimeStep) -> Measured | Failed | Skipped:
     workbench.clear()
     device, links = workbench.device, [(place, workbench.kernel(job), tile) for place, job, tile in request.links]
+    if apart := [kernel.case.op.name for _, kernel, _ in links if not kernel.batch_last]:
+        return Skipped(f"{apart[0]} keeps PyTorch's layout, so it cannot share buffers with batch-last layers")
     if (needed := network_bytes(links, device)) > device.free_bytes():
         return Skipped(f"all of its layers together need {size_text(needed)}; use a smaller --batch")
     network, monitor = Network(device, links, workbench.flush), device.monitor()
@@ -143,6 +145,27 @@ def time_step(workbench: Workbench, request: TimeStep) -> Measured | Failed | Sk
         if failure:
             return Failed("wrong", f"{job.label}: {failure}")
     timing = Timing(method=network.timer.method, flush=workbench.flush)
+    return Measured(timing=timing, median_ms=series.median_ms, samples_ms=series.samples_ms, flags=flags)
+
+
+def time_module(workbench: Workbench, request: TimeModule) -> Measured | Failed | Skipped:
+    from gpubench.backends.torch.modules import ModuleKernel
+
+    workbench.clear()
+    device = workbench.device
+    kernel = ModuleKernel(request.case, device.info)
+    if reason := kernel.unsupported():
+        return Skipped(reason)
+    launch, results = kernel.launch_of(request.source, request.trains)
+    launch(device.stream)
+    timer, monitor = Timer(device, launch, workbench.flush), device.monitor()
+    (series,) = measure([timer], _stopping(device, request.sampling), WARM_UP_S, monitor.poll)
+    if any(bool(result.isnan().any()) for result in results):
+        return Failed("wrong", "its output has NaNs")
+    timing, flags = (
+        Timing(method=timer.method, flush=workbench.flush),
+        timing_flags(series, monitor.conditions(), device.info),
+    )
     return Measured(timing=timing, median_ms=series.median_ms, samples_ms=series.samples_ms, flags=flags)
 
 

@@ -170,3 +170,14 @@ class TimeStep(Request[Measured | Failed | Skipped]):
     is_setup = True
     links: tuple[tuple[int, Job, Tile], ...]  # each with its layer's place in the network
     sampling: Sampling
+
+
+@dataclass(frozen=True)
+class TimeModule(Request[Measured | Failed | Skipped]):
+    """Runs the user's code that builds a PyTorch module, and times that."""
+
+    is_setup = True
+    case: Case  # any of its layers'
+    source: str
+    trains: bool
+    sampling: Sampling

@@ -117,3 +117,7 @@ class Service:
     @answer.register
     def _step(self, request: ask.TimeStep) -> Measured | Failed | Skipped:
         return measuring.time_step(self._workbench, request)
+
+    @answer.register
+    def _module(self, request: ask.TimeModule) -> Measured | Failed | Skipped:
+        return measuring.time_module(self._workbench, request)

@@ -52,7 +52,7 @@ class Workbench:
             (backend, name, pass_): kernel_names(backend, name, pass_)
             for backend in backends
             for name, op in OPS.items()
-            for pass_ in op.passes
+            for pass_ in op.all_passes()
         }
         self.hello = Hello(info, {backend: library_versions(info, backend) for backend in backends or own}, kernels)
 

@@ -72,6 +72,8 @@ def test_a_branching_network_that_pytorch_exports_keeps_its_flops(workdir, opset
             return self.fc(x.view(x.size(0), -1))
 
     layers, found = imported(export(torch, Net(), torch.zeros(2, 3, 33, 20), opset_version=opset, **settings), batch=6)
+    joins = {layer.op.name: layer.repeat for layer in layers if layer.op.name in ("add", "activation")}
+    layers = [layer for layer in layers if layer.op.name not in joins]
     assert [(layer.name, layer.op.name, layer.repeat) for layer in layers[:3]] == [
         ("stem", "conv", 1),
         ("pool", "max_pool", 1),
@@ -84,7 +86,11 @@ def test_a_branching_network_that_pytorch_exports_keeps_its_flops(workdir, opset
         (9, 5),
     )
     assert product_flops(layers) == counted_flops(torch, Net(), torch.zeros(6, 3, 33, 20))
-    assert (found.left_out["Add"], found.left_out["Relu"]) == (3, 3) and "Add x3" in Path("out.toml").read_text()
+    assert (
+        joins == {"add": 3, "activation": 3}
+        and found.left_out["Concat"] == 1
+        and "Concat x1" in Path("out.toml").read_text()
+    )
 
 
 @pytest.mark.parametrize("opset", [11, 17])
@@ -118,14 +124,14 @@ def test_stacked_recurrent_layers_with_a_symbolic_batch(workdir, kind, opset):
     )
 
 
-def test_attention_becomes_dense_layers_and_batched_products(workdir):
+def test_a_transformer_layer_becomes_dense_layers_and_attention(workdir):
     torch = pytest.importorskip("torch")
     block, x = torch.nn.TransformerEncoderLayer(16, 4, 32, 0.0, batch_first=True), torch.zeros(2, 5, 16)
     layers, found = imported(export(torch, torch.nn.Sequential(block), x, opset_version=17))
     assert product_flops(layers) == 2 * 10 * (4 * 16 * 16 + 2 * 16 * 32 + 2 * 5 * 16)
-    assert [layer.op.count for layer in layers if layer.op.name == "matmul"] == [8, 8] and found.left_out[
-        "Softmax"
-    ] == 1
+    assert [layer.op.heads for layer in layers if layer.op.name == "attention"] == [
+        4
+    ] and "Softmax" not in found.left_out
 
 
 @pytest.mark.parametrize("opset", [1, 6, 11, 22])
@@ -177,7 +183,7 @@ def test_other_symbolic_dimensions_are_asked_for(workdir):
 
 def test_a_fixed_batch_scales_rows_that_were_flattened_from_it(workdir):
     nodes = [node("Flatten", ["x"], ["rows"], axis=2), node("Gemm", ["rows", "w"], ["y"])]
-    assert imported(model(nodes, [2, 5, 3], {"w": (3, 4)}), batch=8)[0][0].op.batch == 40
+    assert imported(model(nodes, [2, 5, 3], {"w": (3, 4)}), batch=8)[0][0].op.rows == 40
 
 
 def test_a_model_with_nothing_to_run_says_what_it_has(workdir):

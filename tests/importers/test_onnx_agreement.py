@@ -48,7 +48,7 @@ def test_a_second_input_is_data_where_the_model_has_its_weights(workdir, second)
 
 def test_a_gemm_on_more_than_two_axes_takes_its_features_from_its_weights(workdir):
     (rows,), (flat,) = (layers("float[2,5,3] x", "y = Gemm(x, w)", w=(features, 4)) for features in (3, 15))
-    assert [(one.op.batch, one.op.input.features) for one in (rows, flat)] == [(10, 3), (2, 15)]
+    assert [(one.op.rows, one.op.input.features) for one in (rows, flat)] == [(10, 3), (2, 15)]
 
 
 def test_a_models_dtype_is_kept(workdir):

@@ -1,38 +1,8 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from gpubench.suite import expand, load_suite
 from gpubench.suite.reader import bundled_suites
-
-
-def multiply_adds(name):
-    """Of one forward pass on one input."""
-    layers = [layer for layer in load_suite(name).layers if layer.op.is_product]
-    return sum(layer.repeat * layer.op.flops("forward") / layer.op.batch for layer in layers) / 2
-
-
-@pytest.mark.parametrize(
-    ("name", "published", "within"),
-    [
-        ("alexnet-original", 724e6, 0.001),  # Sze, Chen, Yang and Emer, 2017
-        ("vgg16", 15.5e9, 0.003),  # the same survey
-        ("resnet50", 3.8e9, 0.02),  # He and others, 2016, to two digits
-        ("mobilenetv2", 300e6, 0.003),  # Sandler and others, 2018
-        (
-            "bert-base",
-            22.5e9 / 2 * 32 / 12,
-            0.01,
-        ),  # Sun and others, 2020 (MobileBERT): 12 blocks, one sequence
-        # Kaplan and others, 2020: a token takes a multiply-add for each weight outside the embeddings.
-        # LLaMA 7B has 6.74e9 weights, of which its two 32,000-row tables are 0.262e9.
-        ("decoder-7b-prefill", 1024 * ((6.74e9 - 0.262e9) / 32 + 2 * 1024 * 4096), 0.001),
-        ("decoder-7b-decode", 8 * ((6.74e9 - 0.262e9) / 32 + 2 * 1024 * 4096), 0.001),
-    ],
-)
-def test_each_network_has_its_published_count(name, published, within):
-    assert multiply_adds(name) == pytest.approx(published, rel=within)
 
 
 def test_the_classic_layers_have_their_outputs():

@@ -1,0 +1,16 @@
+"""A PyTorch module in the place of a suite."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gpubench.cli.output import say
+from gpubench.importers import read_source
+from gpubench.importers.saving import as_suite
+from gpubench.suite import Suite
+
+
+def suite_of_module(source: str) -> Suite:
+    found = read_source(Path(source))
+    suite, _ = as_suite(found, Path(source))
+    say(f"Read {sum(layer.repeat for layer in suite.layers)} layers, {len(suite.layers)} of them distinct.")
+    return replace(suite, module=str(Path(source).absolute()))

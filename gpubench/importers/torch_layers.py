@@ -1,0 +1,164 @@
+"""The ATen operators that are layers as they stand. Each function gets the operator's arguments by name."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpubench.importers.graph import Mask, as_attention, as_image, as_rows
+from gpubench.ops import OPS, Attention, BatchNorm, Dense, Embedding, GroupNorm, Matmul, Op, Sequences
+from gpubench.suite.schema import validate
+
+
+class Call:
+    """One call of an operator."""
+
+    def __init__(self, name: str, arguments: dict[str, Any], batch: int, is_data: Callable[[Any], bool]) -> None:
+        self.name, self.arguments, self.batch, self.is_data = name, arguments, batch, is_data
+        self.shape = tuple(next(iter(arguments.values())).shape)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def pair(self, name: str, fill: int) -> list[int]:
+        """A one-dimensional window is one row."""
+        values, axes = list(self[name]), len(self.shape) - 2
+        if axes not in (1, 2):
+            raise ValueError(f"{axes}D")
+        return [fill, *values * (axes // len(values))][-2:]
+
+
+def read_mask(tensor: Any) -> Mask | None:
+    """Which way it hides keys, if that is causal or not at all."""
+    if tensor is None or tensor.is_meta or tensor.ndim < 2:
+        return None
+    plane = tensor[(0,) * (tensor.ndim - 2)].cpu()
+    shown = (plane > -1e3 if plane.is_floating_point() else plane != 0).numpy()
+    queries, keys = shown.shape
+    for seen in (shown, ~shown) if not plane.is_floating_point() else (shown,):
+        window, ones = int(seen[-1].sum()), np.ones_like(seen)
+        if seen.all():
+            return Mask()
+        if window and np.array_equal(seen, np.triu(np.tril(ones, keys - queries), keys - queries - window + 1)):
+            return Mask(True, window if window < keys else None)
+    return None
+
+
+def _linear(call: Call) -> Op:
+    if call.is_data(call["weight"]):
+        rows, (n, k) = math.prod(call.shape[:-1]), call["weight"].shape
+        return validate(Matmul, {"m": rows, "n": n, "k": k, "transpose_b": True})
+    return validate(
+        Dense, as_rows(call.shape, call.batch) | {"units": len(call["weight"]), "bias": call["bias"] is not None}
+    )
+
+
+def _product(call: Call) -> Op:
+    *bias, left, right = (value for value in call.arguments.values() if hasattr(value, "shape"))
+    a, b = (1, *left.shape)[-max(left.ndim, 2) :], (*right.shape, 1)[: max(right.ndim, 2)]
+    if len(b) == 2 and not call.is_data(right):
+        return validate(Dense, as_rows(a, call.batch) | {"units": b[1], "bias": bool(bias)})
+    return validate(
+        Matmul, {"m": a[-2], "n": b[-1], "k": a[-1], "count": math.prod(np.broadcast_shapes(a[:-2], b[:-2]))}
+    )
+
+
+def _convolution(call: Call) -> Op:
+    first, second, *kernel = call["weight"].shape
+    window = {name: call.pair(name, fill) for name, fill in (("stride", 1), ("padding", 0), ("dilation", 1))}
+    fields = (
+        as_image(call.shape)
+        | window
+        | {"kernel": [1, *kernel][-2:], "groups": call["groups"], "bias": call["bias"] is not None}
+    )
+    if call["transposed"]:
+        return validate(
+            OPS["conv_transpose"],
+            fields | {"filters": second * call["groups"], "output_padding": call.pair("output_padding", 0)},
+        )
+    return validate(OPS["conv"], fields | {"filters": first})
+
+
+def _pool(call: Call) -> Op:
+    if any(one != 1 for one in call.arguments.get("dilation", ())):
+        raise ValueError("dilated")
+    kernel = call.pair("kernel_size", 1)
+    window = {
+        "kernel": kernel,
+        "stride": call.pair("stride", 1) if call["stride"] else kernel,
+        "padding": call.pair("padding", 0),
+    }
+    return validate(OPS[call.name[:8]], as_image(call.shape) | window | {"ceil_mode": call["ceil_mode"]})
+
+
+def _global_pool(call: Call) -> Op:
+    is_mean = call.name == "mean"
+    if len(call.shape) != 4 or (is_mean and sorted(axis % 4 for axis in call.arguments.get("dim") or ()) != [2, 3]):
+        raise ValueError("")
+    parts = list(zip(call.shape[2:], (1, 1) if is_mean else call.pair("output_size", 1), strict=True))
+    if any(size % count for size, count in parts):
+        raise ValueError("uneven windows")
+    return validate(OPS["avg_pool"], as_image(call.shape) | {"kernel": [size // count for size, count in parts]})
+
+
+def _row_norm(call: Call) -> Op:
+    axes = len(call["normalized_shape"])
+    fields = as_rows((*call.shape[:-axes], math.prod(call.shape[-axes:])), call.batch) | {
+        "eps": call["eps"] or 2.0**-23
+    }
+    if "rms" in call.name:
+        return validate(OPS["rms_norm"], fields)
+    return validate(OPS["layer_norm"], fields | {"bias": call["bias"] is not None})
+
+
+def _batch_norm(call: Call) -> Op:
+    return validate(
+        BatchNorm, as_image(call.shape) | {"eps": call["eps"], "training": bool(call.arguments.get("training"))}
+    )
+
+
+def _group_norm(call: Call) -> Op:
+    groups = call.arguments.get("num_groups") or call.arguments.get("group") or call.shape[1]
+    return validate(GroupNorm, as_image(call.shape) | {"eps": call["eps"], "groups": groups})
+
+
+def _attention(call: Call) -> Op:
+    keys = tuple(call["key"].shape)
+    if call["value"].shape[-1] != call.shape[-1]:
+        raise ValueError("values of another size")
+    if call["is_causal"]:  # which lines the first query up with the first key, so later keys are never seen
+        keys = (*keys[:-2], min(keys[-2], call.shape[-2]), keys[-1])
+    mask = Mask(causal=True) if call["is_causal"] else read_mask(call["attn_mask"])
+    return validate(Attention, as_attention(call.shape, keys, call.batch, mask))
+
+
+def _embedding(call: Call) -> Op:
+    rows = as_rows((*call["indices"].shape, 1), call.batch, has_steps=True)
+    source = validate(Sequences, {"steps": rows["input"].steps, "vocabulary": call.shape[0]})
+    return validate(Embedding, rows | {"input": source, "units": call.shape[1]})
+
+
+def recurrent_layers(call: Call) -> list[Op]:
+    if "batch_first" not in call.arguments or len(call.shape) != 3:
+        raise ValueError("packed")
+    steps, batch = call.shape[1::-1] if call["batch_first"] else call.shape[:2]
+    units, both, kind = call["params"][1].shape[1], call["bidirectional"], OPS[call.name.partition("_")[0]]
+    fields = {"batch": batch, "units": units, "direction": "both" if both else "forward"}
+    widths = [call.shape[2], *[units * (1 + both)] * (call["num_layers"] - 1)]
+    return [validate(kind, fields | {"input": Sequences(steps=steps, features=width)}) for width in widths]
+
+
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+MAKERS: dict[str, Callable[[Call], Op]] = {
+    "linear": _linear,
+    "convolution": _convolution,
+    "embedding": _embedding,
+    "scaled_dot_product_attention": _attention,
+    **dict.fromkeys(("matmul", "mm", "bmm", "addmm", "baddbmm"), _product),
+    **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool2d_with_indices", "avg_pool1d", "avg_pool2d"), _pool),
+    **dict.fromkeys(("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "mean"), _global_pool),
+    **dict.fromkeys(("layer_norm", "native_layer_norm", "rms_norm"), _row_norm),
+    **dict.fromkeys(("batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"), _batch_norm),
+    **dict.fromkeys(("group_norm", "native_group_norm", "instance_norm"), _group_norm),
+}
