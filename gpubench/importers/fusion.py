@@ -1,5 +1,6 @@
 """Turns a graph's nodes into layers: joins those that spell one op out, and weighs what is left."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -40,11 +41,15 @@ def fuse(nodes: Sequence[Node], batch: int, found: Found, passes: tuple[str, ...
             _lone(node, batch)
         if node.op:
             _absorb_followers(node)
-    for node in (node for node in nodes if not node.is_absorbed):
+    _collect([node for node in nodes if not node.is_absorbed], found, passes)
+
+
+def _collect(nodes: list[Node], found: Found, passes: tuple[str, ...] | None) -> None:
+    kinds = Counter(name for name, _ in {(node.name, node.op.name) for node in nodes if node.op})
+    for node in nodes:
         if node.op:
-            found.add(
-                node.name, node.op, passes=passes or _training_passes(node.op), dtype=node.output.dtype or "float32"
-            )
+            name = f"{node.name}.{node.op.name}".lstrip(".") if kinds[node.name] > 1 else node.name
+            found.add(name, node.op, passes=passes or _training_passes(node.op), dtype=node.output.dtype or "float32")
         elif node.kind not in ("view", "shape", "expand") and (node.output.is_data or node.output.size != 1):
             moved = sum(
                 min(one.size, node.output.size or one.size) * one.itemsize for one in (*node.operands, node.output)

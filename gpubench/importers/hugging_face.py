@@ -8,6 +8,7 @@ from typing import Any
 from gpubench.errors import blaming
 from gpubench.importers.found import Found
 from gpubench.ops import OPS, Image, Input, Sequences, Vector
+from gpubench.ops.fields import whole
 from gpubench.suite.names import choose
 from gpubench.suite.schema import Omission, validate
 
@@ -25,7 +26,7 @@ class _Builder:
         self.flowing: Input | None = None
 
     def count(self, key: str, default: int | None = None) -> int:
-        value = self.config.get(key) or default
+        value = whole(self.config.get(key)) or default
         if type(value) is not int or value < 1:
             raise ValueError(
                 f"{key}: expected a whole number, got {value!r:.40}" if key in self.config else f"{key} is missing"
@@ -205,7 +206,10 @@ _FAMILIES: dict[str, Callable[[_Builder], None]] = {
 
 
 def read_config(text: str, mode: str | None, batch: int | None, steps: int | None) -> Found:
-    config = json.loads(text)
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error}") from None
     if not isinstance(config, dict) or "model_type" not in config:
         raise ValueError(
             "it is JSON with no model_type, so not a Hugging Face config; for a result, use gpubench report"

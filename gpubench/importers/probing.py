@@ -79,7 +79,7 @@ def formulas(nodes: Sequence[Node]) -> Iterator[Formula]:
     for node in nodes:
         probes[node.output] = _probes(node, probes)
     taken: set[Node] = set()
-    for node in reversed(nodes):
+    for node in (node for node in reversed(nodes) if node.kind != "view"):
         for source, probe in sorted(probes[node.output].items(), key=lambda pair: -len(pair[1].nodes)):
             readers = {
                 reader for inner in probe.nodes - {node} for reader in inner.output.readers if reader.kind != "shape"

@@ -23,8 +23,8 @@ _LEAST_PIXELS = 64
 Block = tuple[slice, ...]  # of images, output rows and output columns
 
 
-class Conv(Weighted):
-    name: ClassVar[str] = "conv"
+class Filtering(Weighted):
+    """The fields of a convolution, and of its transpose."""
 
     input: Image
     filters: Count
@@ -35,10 +35,18 @@ class Conv(Weighted):
     groups: Count = 1
 
     @model_validator(mode="after")
-    def _is_possible(self) -> Self:
+    def _has_whole_groups(self) -> Self:
         for what, count in (("input channels", self.input.channels), ("filters", self.filters)):
             if count % self.groups:
                 raise ValueError(f"groups: {self.groups} does not divide the {count} {what}")
+        return self
+
+
+class Conv(Filtering):
+    name: ClassVar[str] = "conv"
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
         require_fit(*self.slides)
         return self
 

@@ -7,33 +7,22 @@ from typing import Annotated, ClassVar, Self
 import numpy as np
 from pydantic import BeforeValidator, model_validator
 
-from gpubench.ops.conv import Conv
-from gpubench.ops.fields import Count, CountOrZero
+from gpubench.ops.conv import Conv, Filtering
+from gpubench.ops.fields import CountOrZero
 from gpubench.ops.inputs import Image
 from gpubench.ops.op import Tensor
-from gpubench.ops.weighted import Weighted
-from gpubench.ops.window import NO_PADDING, Padding, Pair, as_pair
+from gpubench.ops.window import as_pair
 
 
-class ConvTranspose(Weighted):
+class ConvTranspose(Filtering):
     """Its weights are [input channel, filter of a group, row, column], as PyTorch's are."""
 
     name: ClassVar[str] = "conv_transpose"
 
-    input: Image
-    filters: Count
-    kernel: Pair
-    stride: Pair = (1, 1)
-    padding: Padding = NO_PADDING
-    dilation: Pair = (1, 1)
-    groups: Count = 1
     output_padding: Annotated[tuple[CountOrZero, CountOrZero], BeforeValidator(as_pair)] = (0, 0)
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        for what, count in (("input channels", self.input.channels), ("filters", self.filters)):
-            if count % self.groups:
-                raise ValueError(f"groups: {self.groups} does not divide the {count} {what}")
         if any(extra >= stride for extra, stride in zip(self.output_padding, self.stride, strict=True)):
             raise ValueError(
                 f"output_padding: {list(self.output_padding)} must be under the stride, {list(self.stride)}"

@@ -9,6 +9,7 @@ import pandas as pd
 
 from gpubench.analysis.gate import Finding
 from gpubench.report.page import Cell, Outcome, Page, Table, Tone, number
+from gpubench.report.steps import left_out_notes
 from gpubench.report.wording import case_names, full_name, preamble
 from gpubench.results import Run
 from gpubench.results.history import Station
@@ -76,6 +77,7 @@ def gate_page(run: Run, findings: list[Finding], history: Path, warnings: Sequen
         for name, f in named
     ]
     page.blocks.append(Table("", ["case", ">baseline ms", ">ms", ">change", ">limit", ">runs", "verdict"], rows))
+    page.blocks += left_out_notes([run] if run.steps else [])
     said: dict[tuple[str, Tone], list[str]] = defaultdict(list)
     for name, finding in named:
         if finding.verdict != "same" or "again" in finding.reason:

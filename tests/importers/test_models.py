@@ -167,3 +167,9 @@ def test_a_mistake_in_a_models_file_is_named(workdir, expression, message):
 def test_a_product_with_no_layer_is_weighed(workdir):
     suite = built("nn.Sequential(nn.Conv3d(2, 4, 3), nn.Flatten(), nn.Linear(4, 1)).eval(), torch.zeros(1, 2, 3, 3, 3)")
     assert suite.left_out.products and suite.left_out.flops_share == pytest.approx(432 / 440)
+
+
+def test_pytorchs_own_transformer_layer_is_read_with_its_relu_folded_in(workdir):
+    suite = built("nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.zeros(3, 5, 8)")
+    layers = {layer.name: layer.op for layer in suite.layers}
+    assert layers["linear1"].relu and layers["self_attn.attention"].heads == 2 and layers["self_attn.dense"].batch == 3
