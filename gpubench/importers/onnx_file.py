@@ -68,7 +68,10 @@ def load_graph(path: Path) -> Any:
             raise DecodeError
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             model = onnx.ModelProto.FromString(_Walk(content).stripped(0, len(content), "model"))
-        if any(isinstance(node.op_type, bytes) for node in model.graph.node):  # as protobuf gives what is not text
+        axes = [dim.dim_param for value in model.graph.input for dim in value.type.tensor_type.shape.dim]
+        names = [*axes, *(value.name for value in model.graph.input)]
+        names += [name for node in model.graph.node for name in (node.op_type, node.domain, *node.input, *node.output)]
+        if any(isinstance(name, bytes) for name in names):  # as protobuf gives what is not text
             raise DecodeError
     except (DecodeError, IndexError):
         raise ValueError("not an ONNX model, or cut short. One kept in Git LFS has to be fetched first") from None

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import model_validator
 
-from gpubench.ops.bounds import ROUNDOFF, Bounds
+from gpubench.ops.bounds import FLOAT16_LEAST_NORMAL, ROUNDOFF, Bounds
 from gpubench.ops.fields import Count, Switch
 from gpubench.ops.hard import HardData, scaled
 from gpubench.ops.inputs import Sequences
@@ -208,8 +208,7 @@ class Attention(Shaped):
         for block in self._blocks(inputs):
             scores = norms["q"][block.queries][:, None] * norms["k"][block.keys].max() * self.head_size**-0.5
             growth = 1 + scores / _SCORE_UNIT
-            # A share under float16's least normal number errs as much as that does.
-            block = block._replace(shares=(block.shares + 2.0**-14) * growth)
+            block = block._replace(shares=(block.shares + FLOAT16_LEAST_NORMAL) * growth)
             if pass_ == "forward":
                 outputs["y"][block.queries] = block.shares @ sizes["v"][block.keys]
                 outputs["lse"][block.queries] = growth[:, 0]

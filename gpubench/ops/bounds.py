@@ -7,6 +7,8 @@ from gpubench.ops.dtypes import DType
 from gpubench.ops.precision import Precision
 
 ROUNDOFF = 2.0**-24
+# A softmax's share that is smaller errs, in float16, as much as one of this size.
+FLOAT16_LEAST_NORMAL = 2.0**-14
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from gpubench.ops.bounds import FLOAT16_LEAST_NORMAL
 from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Sequences, Vector
 from gpubench.ops.op import Arrays, Tensor
@@ -48,5 +49,5 @@ class Softmax(Shaped):
         if pass_ == "forward":  # an exponential magnifies its argument's rounding
             below = inputs["x"].max(-1, keepdims=True) - inputs["x"]
             return {"y": self.reference(pass_, inputs)["y"] * (1 + below / 8)}
-        y, dy = np.abs(inputs["y"]), np.abs(inputs["dy"])
+        y, dy = np.abs(inputs["y"]) + FLOAT16_LEAST_NORMAL, np.abs(inputs["dy"])
         return {"dx": y * (dy + (y * dy).sum(-1, keepdims=True))}

@@ -28,8 +28,8 @@ def as_junit(page: Page) -> str:
         test = ElementTree.SubElement(suite, "testcase", names, time=f"{(outcome.median_ms or 0) / 1e3:.9f}")
         if outcome.state != "passed":
             ElementTree.SubElement(test, outcome.state, message=printable(outcome.message))
-        elif outcome.message:
-            ElementTree.SubElement(test, "system-out").text = printable(outcome.message)
+        elif outcome.note:
+            ElementTree.SubElement(test, "system-out").text = printable(outcome.note)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
@@ -37,9 +37,10 @@ def as_junit(page: Page) -> str:
 def as_github_benchmark(page: Page) -> str:
     """github-action-benchmark's input for the tool customSmallerIsBetter."""
     entries = [
-        {"name": f"{outcome.group} {outcome.name}", "unit": "ms", "value": outcome.median_ms, "extra": outcome.message}
+        {"name": f"{outcome.group} {outcome.name}", "unit": "ms", "value": outcome.median_ms, "extra": extra}
         | ({"range": f"± {outcome.spread_ms:.3g}"} if outcome.spread_ms is not None else {})
         for outcome in _outcomes(page, "github-benchmark")
         if outcome.median_ms is not None
+        for extra in [". ".join(filter(None, (outcome.message, outcome.note)))]
     ]
     return json.dumps(entries, indent=1) + "\n"

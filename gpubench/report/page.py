@@ -58,6 +58,7 @@ class Outcome(NamedTuple):
     message: str
     median_ms: float | None = None
     spread_ms: float | None = None
+    note: str = ""  # what a reader must know even of a case that passed
 
 
 @dataclass

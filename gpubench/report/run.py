@@ -94,8 +94,7 @@ def _outcomes(run: Run, frame: pd.DataFrame) -> list[Outcome]:
             None if is_missing(value) else value for value in (row["median_ms"], row["spread"] * row["median_ms"])
         )
         detail = f"{device_text(run)}; tile {tile_text(None if is_missing(row['tile']) else row['tile'])}"
-        detail += f". {run.suite.left_out}" if run.suite.left_out else ""
-        return Outcome(run.suite.name, full_name(row), "passed", detail, ms, spread_ms)
+        return Outcome(run.suite.name, full_name(row), "passed", detail, ms, spread_ms, str(run.suite.left_out or ""))
 
     whole = {"layer": STEP_LAYER, "pass": STEP, "kernel": "builtin", "tile": None}
     timed_whole: list[Any] = [

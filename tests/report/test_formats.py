@@ -15,7 +15,7 @@ from gpubench.report import render
 from gpubench.report.compare import comparison_page
 from gpubench.report.history import history_page
 from gpubench.report.run import run_page
-from gpubench.results.history import load_history
+from gpubench.results.table import read_table
 from tests.runs import case, made_up, save
 
 NAME = '=1+1 [red]x[/] a|b <a href="x">c</a></script><img src=x onerror="window.hit=1">'
@@ -82,7 +82,7 @@ def test_a_page_draws_its_charts_offline_and_sorts_its_tables(browser, workdir, 
     page = {
         "run": lambda: None,
         "compare": lambda: comparison_page(compare_sides(load_sides(files[:2], pytest.fail), False, 0.03)),
-        "history": lambda: history_page(load_history(Path("h"), pytest.fail), 0.03),
+        "history": lambda: history_page(read_table(Path("h"), pytest.fail), []),
     }[kind]()
     (workdir / "page.html").write_text(text("html", page), "utf-8")
     tab, problems = browser.new_page(offline=True, viewport={"width": 1300, "height": 2000}), []

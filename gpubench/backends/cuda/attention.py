@@ -92,7 +92,7 @@ class AttentionKernel(CudaKernel):
             self.case.precision.operands.itemsize == 4,
         )
         sums = (self._padded + tile["y"]) // 2 if self._is_forward else min(self._padded, _WIDEST_PART) + tile["y"]
-        registers = sums + (100 if is_float else 56)
+        registers = sums + (100 if is_float else 56 if self._is_forward else 72)
         resident = min(
             self.device.shared_bytes_per_unit // (self._shared_bytes(tile) + 1024),
             2048 // (min(registers, 255) * warps),

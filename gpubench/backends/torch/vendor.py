@@ -57,6 +57,7 @@ class TorchKernel(Kernel):
     def _configure(self) -> None:
         precision = "tf32" if self.case.dtype == "tf32" else "ieee"
         torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = precision == "tf32"  # or whatever reads this older flag raises
         torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = precision
         torch.backends.cudnn.rnn.fp32_precision = precision
         torch.backends.mkldnn.fp32_precision = "ieee"
