@@ -48,8 +48,10 @@ def count(device: Device, backend: str, case: Case, trace: Path) -> tuple[dict[s
     """The default tile, and the counters of all of one launch's kernels."""
     kernel = kernel_for(backend, case, device.info)
     tile, totals = kernel.default_tile({}), Counter[str]()
-    bench, seen = Bench(device, kernel, Reference(case)), trace.stat().st_size
-    bench.bind(tile)
+    bench = Bench(device, kernel, Reference(case))
+    bound, seen = bench.bind(tile), trace.stat().st_size  # loading the inputs launches kernels too
+    bound.timer.launch(device.stream)
+    device.synchronize()
     for line in trace.read_bytes()[seen:].splitlines():
         if (event := json.loads(line))["type"] == "launch":
             totals.update({name: value for name, value in event.items() if isinstance(value, int)})

@@ -8,6 +8,7 @@ from benchmarks.vendor import interleaved_ms
 from benchmarks.workloads import tuned
 from gpubench.backends import load_backend
 from gpubench.devices import open_device
+from gpubench.devices.memory import keep_freed_memory
 from gpubench.measure.ceilings import measure_ceilings
 from gpubench.results.frames import VENDOR
 
@@ -23,6 +24,7 @@ def main() -> int:
     arguments = parser.parse_args()
     device, speeds = open_device(arguments.device), []
     is_gpu, own = device.info.kind == "cuda", "cupy" if device.info.kind == "cuda" else "cpu"
+    keep_freed_memory()  # as the worker does
     load_backend(VENDOR)  # before any of our kernels runs, or PyTorch gets the system's OpenMP, on which it is slow
     copy_gb_s = measure_ceilings(device, ["copy"])["copy"]
     with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,7 @@ from benchmarks.vendor import STOPPING, interleaved_ms
 from gpubench.backends import Launch, kernel_for
 from gpubench.backends.sparse import form
 from gpubench.devices import Device, open_device
+from gpubench.devices.memory import keep_freed_memory
 from gpubench.measure.bench import Bench, Reference
 from gpubench.measure.stopping import WARM_UP_S
 from gpubench.measure.timing import Timer, measure
@@ -83,6 +84,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     device = open_device(parser.parse_args().device)
+    keep_freed_memory()  # as the worker does
     print(f"{device.info.name}, {device.info.architecture}; median times")
     slowest = min(speed for suite in LAYERS for speed in against_pytorch(device, suite))
     if device.info.kind != "cpu":

@@ -39,7 +39,7 @@ def test_cupy_is_right_on_awkward_shapes(gpu, name, dtype):
     check(gpu, "cupy", AWKWARD[name], dtype, random=dtype == "float32")
 
 
-@pytest.mark.parametrize("seed", [some(seed < 16, seed) for seed in range(32)])
+@pytest.mark.parametrize("seed", [some(seed < 10, seed) for seed in range(32)])
 def test_cupy_is_right_on_random_shapes_and_tiles(gpu, seed):
     for dtype in ("float32", ("tf32", "float16", "bfloat16")[seed % 3]):
         check(gpu, "cupy", random_op(seed), dtype, default=False)
@@ -52,7 +52,7 @@ def test_numba_is_right_on_awkward_shapes(gpu, name):
     check(gpu, "numba", AWKWARD[name], "float32", random=False)
 
 
-@pytest.mark.parametrize("seed", [some(seed < 104, seed) for seed in range(100, 116)])
+@pytest.mark.parametrize("seed", [some(seed < 102, seed) for seed in range(100, 116)])
 def test_numba_is_right_on_random_shapes_and_tiles(gpu, seed):
     check(gpu, "numba", random_op(seed), "float32", default=False)
 
