@@ -11,10 +11,10 @@ from gpubench.importers import read_source
 onnx = pytest.importorskip("onnx")
 
 
-def layers(inputs, body, batch=None, element="float", **constants):
+def layers(inputs, body, batch=None, element="float", opset=17, **constants):
     """A constant is a shape of weights, or a list of whole numbers."""
     model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["" : 17]> g ({inputs}) => ({element} y) {{{body}}}'
+        f'<ir_version: 8, opset_import: ["" : {opset}]> g ({inputs}) => ({element} y) {{{body}}}'
     )
     model.graph.output[0].type.tensor_type.ClearField("shape")
     for name, given in constants.items():
@@ -58,3 +58,18 @@ def test_a_models_dtype_is_kept(workdir):
 def test_an_empty_cache_is_a_size(workdir):
     body = "k = Concat<axis=1>(past, x) t = Transpose<perm=[0,2,1]>(k) y = MatMul(x, t)"
     assert layers("float[1,3,8] x, float[1,0,8] past", body)[0].op.flops("forward") == 2 * 3 * 3 * 8
+
+
+def test_the_fused_nodes_of_opset_23_are_layers(workdir):
+    inputs = "float[2,5,32] x, float[2,9,16] k, float[2,9,16] v, float[2,5,4] c, float[2,5,4] s"
+    body = """n = RMSNormalization(x, w)  q = RotaryEmbedding<num_heads=4>(n, c, s)
+        y = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v)"""
+    norm, rotary, attention = (layer.op for layer in layers(inputs, body, opset=23, w=(32,)))
+    assert (norm.name, norm.input.shape, rotary.heads, rotary.input.shape) == ("rms_norm", (5, 32), 4, (5, 32))
+    assert (attention.batch, attention.heads, attention.kv_heads, attention.keys, attention.causal) == (
+        2,
+        4,
+        2,
+        9,
+        True,
+    )
