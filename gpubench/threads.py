@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
+Result = TypeVar("Result")
 
 
 @cache
@@ -27,7 +27,7 @@ def spans(total: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]
 
 
-def thread_map(work: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
+def thread_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     if len(items) < 2:
         return [work(item) for item in items]
     with ThreadPoolExecutor(min(core_count(), 16)) as pool:

@@ -99,8 +99,14 @@ class Kernel(ABC):
 
     def unsupported(self) -> str | None:
         """Why this kernel cannot run its case, if it cannot."""
-        if self.case.dtype not in self.dtypes:
-            return f"{self.case.dtype} is not implemented by this backend's kernel, only {', '.join(self.dtypes)}"
+        case = self.case
+        if case.precision.scaled and not case.scales:
+            return f"{case.dtype} is defined only for dense and matmul, with no sparse operand"
+        if case.dtype not in self.dtypes:
+            others = "; --backend triton and --backend torch have it" if case.precision.scaled else ""
+            return f"{case.dtype} is not implemented by this backend's kernel, only {', '.join(self.dtypes)}{others}"
+        if case.precision.scaled and self.device.kind == "cuda" and self.device.sm < 89:
+            return f"{case.dtype} needs sm_89 or later; this GPU is {self.device.architecture}"
         return None
 
     def space(self) -> dict[str, list[int]]:
@@ -127,6 +133,10 @@ class Kernel(ABC):
         """The possible tile of least cost in a space, or its first if none is possible."""
         tiles = TileTable.of(space)
         return tiles.tile(int(np.argmin(self.costs(tiles))))
+
+    def tile_fill(self, tile: Tile) -> float | None:
+        """The share of its tiles' area that is output, and not padding, where that is known."""
+        return None
 
     def trial_batch(self) -> int:
         """The batch at which tiles may be screened."""

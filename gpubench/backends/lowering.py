@@ -9,12 +9,13 @@ from gpubench.ops.window import NO_PADDING, Slide
 
 
 @singledispatch
-def lower(op: Op, pass_: str) -> Product:
+def lower(op: Op, pass_: str, turned: tuple[str, ...] = ()) -> Product:
+    """One pass of an op as a Product. Those of x and dy named in `turned` are read as [row, column, image, channel]."""
     raise TypeError(f"{op.name} is not a matrix product")
 
 
 @lower.register
-def _matmul(op: Matmul, pass_: str) -> Product:
+def _matmul(op: Matmul, pass_: str, turned: tuple[str, ...] = ()) -> Product:
     def matrix(name: str, size: int, index: int, depth: int) -> Operand:
         return Operand(names[name], View(1, 1, 0, 0, 0, 0, Step(inner=size), Step(inner=index), Step(inner=depth)))
 
@@ -31,19 +32,33 @@ def _matmul(op: Matmul, pass_: str) -> Product:
 
 
 @lower.register
-def _dense(op: Dense, pass_: str) -> Product:
+def _dense(op: Dense, pass_: str, turned: tuple[str, ...] = ()) -> Product:
     pixel = Image(channels=op.input_shape[0], height=1, width=1)
-    return lower(Conv(input=pixel, batch=op.rows, filters=op.units, kernel=(1, 1), bias=op.bias, relu=op.relu), pass_)
+    conv = Conv(input=pixel, batch=op.rows, filters=op.units, kernel=(1, 1), bias=op.bias, relu=op.relu)
+    return lower(conv, pass_, turned)
+
+
+def lower_batch_first(op: Dense, pass_: str) -> Product:
+    """A dense layer in PyTorch's layout, in which the forward pass's operands are contiguous along the depth."""
+    (units, features), rows = op.weight_shape, op.rows
+    plain = Matmul(m=rows, n=units, k=features, transpose_b=True)
+    product = lower(plain, pass_)
+    if pass_ != "forward":
+        return product
+    # With a row for each unit, as a bias needs.
+    out = Operand("y", product.out.view.transposed())
+    sides = Axis(), product.columns, product.rows, product.depth, product.right, product.left
+    return Product(*sides, out, bias="b" if op.bias else None, relu=op.relu)
 
 
 @lower.register
-def _conv(op: Conv, pass_: str) -> Product:
+def _conv(op: Conv, pass_: str, turned: tuple[str, ...] = ()) -> Product:
     if op.kernel == op.stride == (1, 1) and op.padding == NO_PADDING:
         # Pixels are then just more images, which makes long contiguous runs even at batch 1.
         pixel = Image(channels=op.input.channels, height=1, width=1)
         op = op.model_copy(update={"input": pixel, "batch": op.batch * op.input.height * op.input.width})
     if pass_ == "gradient":
-        return _gradient(op)
+        return _gradient(op, "dy" in turned)
     down, across = op.slides
     channels, filters = op.input.channels // op.groups, op.filters // op.groups
     groups, taps, positions = (
@@ -51,8 +66,10 @@ def _conv(op: Conv, pass_: str) -> Product:
         Axis(*op.kernel, channels),
         Axis(down.outputs, across.outputs, op.batch),
     )
-    x = _activation(op, op.input, (-down.before, -across.before), pixel=op.stride, tap=op.dilation)
-    y, w = _activation(op, op.output), _weights(op)
+    x = _activation(
+        op, op.input, (-down.before, -across.before), pixel=op.stride, tap=op.dilation, turned="x" in turned
+    )
+    y, w = _activation(op, op.output, turned="dy" in turned and pass_ == "coefficient"), _weights(op)
     if pass_ == "forward":
         operands = Operand("w", w), Operand("x", x), Operand("y", y)
         return Product(
@@ -70,12 +87,13 @@ def _activation(
     pixel: tuple[int, ...] = (1, 1),
     tap: tuple[int, ...] = (0, 0),
     phase: tuple[int, ...] = (0, 0),
+    turned: bool = False,
 ) -> View:
     """An activation indexed by position, whose depth is taps and a group's channels."""
-    plane = image.height * image.width * op.batch
-    problem = Step(phase[0], phase[1], image.channels // op.groups * plane)
-    steps = problem, Step(pixel[0], pixel[1], 1), Step(tap[0], tap[1], plane)
-    return View(image.height, image.width, image.width * op.batch, op.batch, origin[0], origin[1], *steps)
+    channel, each = (1, image.channels) if turned else (image.height * image.width * op.batch, 1)
+    problem, column = Step(phase[0], phase[1], image.channels // op.groups * channel), op.batch * each
+    steps = problem, Step(pixel[0], pixel[1], each), Step(tap[0], tap[1], channel)
+    return View(image.height, image.width, image.width * column, column, origin[0], origin[1], *steps)
 
 
 def _weights(op: Conv) -> View:
@@ -98,7 +116,7 @@ def _phases(slide: Slide) -> tuple[int, int, int, int, int]:
     return phases, ceil_div(slide.kernel, phases), back, first, max(1, last - first + 1)
 
 
-def _gradient(op: Conv) -> Product:
+def _gradient(op: Conv, turned: bool) -> Product:
     phases, taps, back, first, cells = zip(*map(_phases, op.slides), strict=True)
     origin = tuple(cell * slide.stride - slide.before for cell, slide in zip(first, op.slides, strict=True))
     channels, filters = op.input.channels // op.groups, op.filters // op.groups
@@ -109,7 +127,7 @@ def _gradient(op: Conv) -> Product:
         columns=Axis(cells[0], cells[1], op.batch),
         depth=Axis(taps[0], taps[1], filters),
         left=Operand("w", _weights(op)._replace(problem=steps[0], index=steps[1], depth=steps[2])),
-        right=Operand("dy", _activation(op, op.output, first, tap=(-back[0], -back[1]))),
+        right=Operand("dy", _activation(op, op.output, first, tap=(-back[0], -back[1]), turned=turned)),
         out=Operand("dx", _activation(op, op.input, origin, pixel=op.stride, phase=op.dilation)),
         mask="y" if op.relu else None,
         phased=phases != (1, 1),

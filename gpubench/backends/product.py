@@ -7,6 +7,7 @@ outside which everything reads as zero and nothing is written, and the third has
 every pass of a convolution, so no core knows what a convolution is.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,27 +88,53 @@ class Product:
     phased: bool = False
     sparse_out: bool = False  # some of `out` belongs to no problem, and has to be zeroed
 
-    def access(self, operand: Operand, widest: int) -> Access:
-        view = operand.view
-        index = self.rows if operand is self.left else self.columns
-        depth = self.rows if operand is self.out else self.depth
-        by_index, by_depth = view.strides(view.index, index), view.strides(view.depth, depth)
-        nearest = [min(map(abs, strides), default=2**62) for strides in (by_index, by_depth)]
-        along_depth = operand is not self.out and nearest[1] < nearest[0]
-        step, axis, others = (view.depth, depth, by_index) if along_depth else (view.index, index, by_depth)
-        vector = 1
-        if step.inner == 1 and axis.inner > 1:
-            origin = view.top * view.stride_h + view.left * view.stride_w
-            jumps = [axis.inner, origin, *view.strides(step, axis)[:-1], *others]
-            jumps += view.strides(view.problem, self.problems)
-            vector = max(width for width in (1, 2, 4, 8) if width <= widest and not any(j % width for j in jumps))
-        moves = ((view.problem, self.problems), (view.index, index), (view.depth, depth))
-        bounded = False
+    def fill(self, rows: int, columns: int) -> float:
+        """The share of tiles of this size that the output fills."""
+        padded = round_up(self.rows.size, rows) * round_up(self.columns.size, columns)
+        return round(float(self.rows.size * self.columns.size / padded), 3)
+
+    def _axes(self, operand: Operand) -> tuple[Axis, Axis]:
+        """Those of its index and of its depth."""
+        return self.rows if operand is self.left else self.columns, self.rows if operand is self.out else self.depth
+
+    def is_bounded(self, operand: Operand) -> bool:
+        """Whether some of its elements lie outside its grid."""
+        view, (index, depth) = operand.view, self._axes(operand)
+        moves, bounded = ((view.problem, self.problems), (view.index, index), (view.depth, depth)), False
         for digit, (origin, limit) in enumerate(((view.top, view.height), (view.left, view.width))):
             travel = [by[digit] * (along[digit] - 1) for by, along in moves]
             lowest, highest = (origin + sum(pick(0, far) for far in travel) for pick in (min, max))
             bounded |= lowest < 0 or highest >= limit
-        return Access(along_depth, vector, bounded and not (self.phased and operand is self.left))
+        return bounded and not (self.phased and operand is self.left)
+
+    def is_run(self, operand: Operand, along_depth: bool) -> bool:
+        """Whether the whole of an operand's depth, or of its index, is one run of memory with no padding."""
+        view, axis = operand.view, self._axes(operand)[along_depth]
+        step = view.depth if along_depth else view.index
+        in_order = [
+            move for move, extent in zip((axis.wide * axis.inner, axis.inner, 1), axis, strict=True) if extent > 1
+        ]
+        return (
+            view.strides(step, axis) == in_order and step.inner == 1 and not (self.phased or self.is_bounded(operand))
+        )
+
+    def access(self, operand: Operand, widest: int) -> Access:
+        view, (index, depth) = operand.view, self._axes(operand)
+        by_index, by_depth = view.strides(view.index, index), view.strides(view.depth, depth)
+        nearest = [min(map(abs, strides), default=2**62) for strides in (by_index, by_depth)]
+        along_depth = operand is not self.out and nearest[1] < nearest[0]
+        step, axis, others = (view.depth, depth, by_index) if along_depth else (view.index, index, by_depth)
+        jumps = [1]
+        if self.is_run(operand, along_depth):
+            jumps = [axis.size]
+        elif step.inner == 1 and axis.inner > 1:
+            jumps = [axis.inner, *view.strides(step, axis)[:-1]]
+        jumps += [
+            view.top * view.stride_h + view.left * view.stride_w,
+            *others,
+            *view.strides(view.problem, self.problems),
+        ]
+        return Access(along_depth, math.gcd(widest, *jumps), self.is_bounded(operand))
 
 
 def ceil_div(total: Each, part: Each) -> Each:

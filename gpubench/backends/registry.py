@@ -35,9 +35,12 @@ def baseline_backend() -> str:
     return next(name for name, backend in backends().items() if backend.is_baseline)
 
 
-def ceilings_package(kind: str) -> str:
-    name = next(name for name, backend in backends().items() if backend.has_ceilings and kind in backend.devices)
-    return f"gpubench.backends.{name}"
+def ceilings_packages(kind: str) -> list[str]:
+    """The installed backends that have probes, those that are defaults first."""
+    having = [
+        (not one.is_default, name) for name, one in backends().items() if one.has_ceilings and kind in one.devices
+    ]
+    return [f"gpubench.backends.{name}" for _, name in sorted(having) if backends()[name].is_installed]
 
 
 def kernels_in(package: str) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def sparse_rows(case: Case) -> SparseRows:
     return SparseRows(x.rows, op.units, x.columns, x.count, *x.names, bias=op.bias, relu=op.relu)
 
 
-def form(case: Case) -> str:
+def sparse_form(case: Case) -> str:
     """Which kernel a case needs: product, gather (rows of w), scatter (into rows of dw) or merge (sparse rows of w)."""
     op = case.op
     if isinstance(op, Matmul):

@@ -45,6 +45,8 @@ class TileTable:
 
     def find(self, tile: Tile) -> int | None:
         """A tile's row, if it has one."""
+        if tile.keys() != {*self.names}:  # it is another kernel's
+            return None
         rows = np.flatnonzero((self.values == [tile[name] for name in self.names]).all(1))
         return int(rows[0]) if len(rows) else None
 

@@ -26,7 +26,7 @@ class Transposed(Kernel):
         self.sums = Segments(op.filters, size // op.filters, op.filters, 1) if "db" in case.outputs else None
 
     def kernel_of(self, case: Case) -> Kernel:
-        """This backend's."""
+        """This backend's kernel for the mirror convolution's case."""
         raise NotImplementedError
 
     def space(self) -> dict[str, list[int]]:

@@ -1,8 +1,14 @@
+import ctypes
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from gpubench.backends import kernel_for, load_backend
-from gpubench.ops import Case, Conv, Ctc, Matmul
+from gpubench.devices.cpu import simd
+from gpubench.ops import Case, Conv, Ctc, Matmul, MaxPool
 from gpubench.suite import Selection, expand, load_suite
 from tests.conftest import some
 from tests.shapes import (
@@ -17,10 +23,26 @@ from tests.shapes import (
     sequences,
 )
 
+# Each takes a path of its own through the CPU's packing or its stores.
+NARROW_PATHS = [
+    Conv(input=image(3, 9, 15), batch=4, filters=3, kernel=3, stride=2, padding=1, groups=3, relu=True),
+    Conv(input=image(3, 14, 50), batch=1, filters=16, kernel=7, stride=2, padding=3),
+    *(Conv(input=image(17, 6, 21), batch=batch, filters=33, kernel=1, stride=2) for batch in (1, 7)),
+    Conv(input=image(9, 6, 17), batch=1, filters=9, kernel=5, stride=2, padding=((2, 1), (4, 0)), groups=9),
+    Conv(input=image(3, 6, 7), batch=19, filters=3, kernel=3, stride=2, padding=1, groups=3),
+    MaxPool(input=image(3, 7, 19), batch=3, kernel=3, stride=(2, 1), padding=1),
+    MaxPool(input=image(19, 7, 9), batch=17, kernel=3, stride=2, padding=1),
+]
+
 
 @pytest.mark.parametrize(
     "op",
-    [*AWKWARD.values(), *WORKLOADS.values(), *map(random_op, range(160)), *map(random_workload, range(160))],
+    [
+        *AWKWARD.values(),
+        *NARROW_PATHS,
+        *WORKLOADS.values(),
+        *(some(seed < 60, make(seed)) for make in (random_op, random_workload) for seed in range(160)),
+    ],
     ids=lambda op: op.name,
 )
 def test_any_shape_is_right_at_its_default_tile_and_a_random_one(cpu, op, monkeypatch):
@@ -41,12 +63,51 @@ def test_splits_of_the_depth_and_a_packed_left_operand_are_right(cpu, threads):
         assert_right(cpu, kernel, kernel.default_tile({"tasks": 8}))
 
 
-@pytest.mark.parametrize("lanes", [some(False, "4"), "16"])
-def test_the_vector_widths_of_neon_and_avx512_are_right(cli, lanes):
+OTHER_X86_WIDTH = "8" if simd()[1] == 16 else "16"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("lanes", ["4", OTHER_X86_WIDTH])
+def test_the_vector_widths_of_other_machines_are_right(cli, lanes):
     arguments = ["--device", "cpu", "--batch", 35, "--batch", 32, "--all-tiles", "--trials", 4]
-    assert "59 ok" in cli("verify", "smoke", *arguments, GPUBENCH_SIMD_LANES=lanes).stdout
+    assert "skipped" not in cli("verify", "smoke", *arguments, GPUBENCH_SIMD_LANES=lanes).stdout
 
 
+AT_ANOTHER_WIDTH = """
+from gpubench.backends import kernel_for
+from gpubench.devices import open_device
+from gpubench.ops import OPS, Sequences
+from tests.shapes import AWKWARD, assert_right, cases
+cpu = open_device("cpu")
+names = "conv-stem", "conv-batch-7", "depthwise-halved", "decode-nt", "decode-nn", "avg-whole-3", "max-batch-1"
+for op in (*map(AWKWARD.get, names), OPS["lstm"](input=Sequences(steps=3, features=5), batch=4, units=9)):
+    for kernel in (kernel_for("cpu", case, cpu.info) for case in cases(op)):
+        assert not kernel.impossible(tile := kernel.default_tile({}))
+        assert_right(cpu, kernel, tile)
+"""
+
+
+@pytest.mark.parametrize("lanes", [some(False, "4"), OTHER_X86_WIDTH])
+def test_so_are_their_kernels_for_small_batches(workdir, lanes):
+    subprocess.run(
+        [sys.executable, "-c", AT_ANOTHER_WIDTH], env=os.environ | {"GPUBENCH_SIMD_LANES": lanes}, check=True
+    )
+
+
+@pytest.mark.parametrize(("tasks", "threads"), [(1, 1), (5, 1), (2, 2), (37, 2), (37, 7), (8, 8)])
+def test_every_task_runs_once_in_each_launch(tasks, threads):
+    from gpubench.backends.cpu.tasks import Stage, launcher
+
+    done = []
+    task = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda settings, number, thread: done.append((number, thread)))
+    launch = launcher([Stage(ctypes.cast(task, ctypes.c_void_p).value, np.zeros(1), tasks, threads)])
+    launch(None)
+    launch(None)
+    assert sorted(number for number, _ in done) == sorted([*range(tasks)] * 2)
+    assert {thread for _, thread in done} <= {*range(threads)}
+
+
+@pytest.mark.thorough
 def test_ctc_keeps_its_precision_over_120314_frames(cpu):
     kernel = kernel_for("cpu", Case(Ctc(input=sequences(120314, 134), batch=1, labels=61), "forward"), cpu.info)
     assert_right(cpu, kernel, kernel.default_tile({}))

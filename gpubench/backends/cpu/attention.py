@@ -92,7 +92,7 @@ def _seen(s: Any, row: int) -> tuple[int, int]:
 
 @jit
 def _score(s: Any, own: int, head: int, first: int, count: int, key: int, keys: int) -> None:
-    """[key][row], with the keys that a row does not see hidden."""
+    """Writes a block's scores as [key][row], with _HIDDEN for the keys that a row does not see."""
     scores, pitch, width = floats(own + s.at.scores), s.block_rows, (count + LANES - 1) // LANES * LANES
     k = advanced(floats(s.k), (head * s.keys + key) * s.size)
     call(s.multiply, (keys, width, s.size, k, s.size, 1, floats(own + s.at.queries), pitch, scores, pitch, 0))

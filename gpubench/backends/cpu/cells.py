@@ -1,7 +1,8 @@
-"""The gates of one recurrent step, for one unit and a vector of sequences. ops/recurrent.py has the mathematics.
+"""The gates of one recurrent step, for a vector of sequences or of units. ops/recurrent.py has the mathematics.
 
 `here` is (the offset in a sequence tensor of the layer's width, the offset of the first gate, how many lanes exist).
-`live` is 1 for a sequence that has this step and 0 for one that does not.
+`s.gap` leads from one gate to the next.
+`live` is positive for a sequence that has this step.
 """
 
 from typing import Any
@@ -22,7 +23,7 @@ def kept(live: Any, value: Any) -> Any:
 def advance(s: Any, here: Any, live: Any, hidden: Any, pitch: int, output: Any, carry: Any, is_first: bool) -> Any:
     """Gives the step's output. `hidden` has a row for each gate, `pitch` apart; `output` is the step before's."""
     at, gate, lanes = here
-    gates, gap = floats(s.gates), s.units * s.steps * s.batch
+    gates, gap = floats(s.gates), s.gap
     first = load_some(gates, gate, lanes) + load(hidden, 0)
     if s.kind == LSTM:
         i = kept(live, sigmoid(first))
@@ -60,7 +61,7 @@ def retreat(
     `earlier` leads to the step before in the forward pass's order, and is 0 if there is none.
     """
     at, gate, lanes = here
-    gates, dgates, gap, one = floats(s.gates), floats(s.dgates), s.units * s.steps * s.batch, splat(1)
+    gates, dgates, gap, one = floats(s.gates), floats(s.dgates), s.gap, splat(1)
     carried, first = splat(0) if is_first else load(carry, 0), load_some(gates, gate, lanes)
     if s.kind == LSTM:
         i, f, dh = first, load_some(gates, gate + gap, lanes), kept(live, dh)

@@ -61,7 +61,7 @@ class Compiled:
         return []
 
     def _discard(self) -> bool:
-        """Whether there was anything."""
+        """Deletes this function's files from the cache, and says whether there were any."""
         files = self._files()
         for file in files:
             with suppress(OSError):

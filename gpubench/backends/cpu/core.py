@@ -17,11 +17,24 @@ from gpubench.backends.cpu.packing import (
     PLACE,
     STRIP,
     inside,
-    is_contiguous,
+    is_in_one_pixel,
     locate,
 )
-from gpubench.backends.cpu.simd import LANES, advanced, floats, integers, load, splat, store
-from gpubench.backends.cpu.tasks import call, jit, record_type, task
+from gpubench.backends.cpu.register_tile import ROW_PITCH
+from gpubench.backends.cpu.simd import (
+    LANES,
+    advanced,
+    floats,
+    integers,
+    load,
+    load_some,
+    splat,
+    store,
+    store_some,
+    where_greater,
+)
+from gpubench.backends.cpu.tasks import call, jit, record, record_type, task
+from gpubench.backends.product import ceil_div
 
 # Byte offsets into a thread's scratch memory.
 SCRATCH = record_type(
@@ -29,7 +42,8 @@ SCRATCH = record_type(
     "right_strips left_strips direct"
 )
 SETTINGS = record_type(
-    "register_tile pack width height block_columns block_rows block_depth right_pitch left_pitch column_blocks "
+    "register_tile pack_left pack_right left_in_rows left_inner right_inner right_run "
+    "width height block_columns block_rows block_depth right_pitch left_pitch column_blocks "
     "row_parts part_rows splits split_depth depth_blocks phased bias sums packed_left scratch scratch_bytes",
     "floor",
     problems=AXIS,
@@ -41,8 +55,8 @@ SETTINGS = record_type(
     out=OPERAND,
     at=SCRATCH,
 )
-SUM_SETTINGS = record_type("parts out size splits")
-SUM_CHUNK = 16384
+_SUM_SETTINGS = record_type("parts out size splits")
+_SUM_CHUNK = 16384
 
 
 @jit
@@ -71,10 +85,16 @@ def _packed_left(s: Any, number: int, start: int, row: int) -> Any:
 
 @jit
 def _pack_left(s: Any, scratch: int, problem: Any, row: int, count: int, depth: Any, panel: Any) -> None:
-    places = integers(scratch + s.at.row_places)
-    locate(s.left.grid, problem, s.rows, s.left.grid.index, row, count, places)
-    strips = integers(scratch + s.at.left_strips)
-    call(s.pack, (s.left, places, count, s.height, *depth, panel, s.left_pitch, strips))
+    places, strips = integers(scratch + s.at.row_places), integers(scratch + s.at.left_strips)
+    if not s.left_in_rows:
+        locate(s.left.grid, problem, s.rows, s.left.grid.index, row, count, places, 1)
+        run = depth[0], s.left_inner, depth[2], depth[3]
+        call(s.pack_left, (s.left, places, count, s.height, *run, panel, s.left_pitch, strips))
+        return
+    # The operand is transposed: its indices are the depth, and it is packed as one strip with a step for each row.
+    start, steps, pitch = depth[2], depth[3], np.int64(ROW_PITCH)
+    locate(s.left.grid, problem, s.depth, s.left.grid.index, start, steps, places, 1)
+    call(s.pack_left, (s.left, places, steps, pitch, s.rows.wide, s.rows.inner, row, count, panel, pitch, strips))
 
 
 @jit
@@ -90,17 +110,46 @@ def _add_column_sums(s: Any, panel: Any, count: int, steps: int, sums: Any, is_f
 
 
 @jit
+def _next_run(view: Any, places: Any, first: int, end: int) -> tuple[int, int]:
+    """How many columns from `first` on lie inside the grid and evenly spaced in memory, and their spacing."""
+    start = places[PLACE * first]
+    step = places[PLACE * (first + 1)] - start if first + 1 < end else 1
+    for column in range(first, end):
+        if not inside(view, places, column, 0, 0) or places[PLACE * column] != start + (column - first) * step:
+            return column - first, step
+    return end - first, step
+
+
+@jit
 def _scatter(
     s: Any, scratch: int, out: Any, offsets: Any, rows: int, first: int, end: int, add: bool, floor: Any
 ) -> None:
     """Writes a tile that is partial, or not contiguous in the output, from the edge buffer."""
     edge, places = floats(scratch + s.at.edge), integers(scratch + s.at.out_places)
-    for column in range(first, end):
-        if inside(s.out.grid, places, column, 0, 0):
-            for row in range(rows):
-                at = offsets[row] + places[PLACE * column]
-                value = edge[row * s.width + column - first] + (out[at] if add else np.float32(0))
-                out[at] = floor if value < floor else value
+    direct, least = integers(scratch + s.at.direct)[first // s.width], splat(floor)
+    if direct >= 0:
+        for row in range(rows):
+            for at in range(0, s.width, LANES):
+                target = advanced(out, offsets[row] + direct + at)
+                vector = load(edge, row * s.width + at) + (load(target, 0) if add else splat(0))
+                store(target, 0, where_greater(least, vector, least, vector))
+        return
+    column = first
+    while column < end:
+        length, step = _next_run(s.out.grid, places, column, min(end, column + LANES))
+        for row in range(rows if length else 0):
+            source, target = (
+                advanced(edge, row * s.width + column - first),
+                advanced(out, offsets[row] + places[PLACE * column]),
+            )
+            if step == 1:
+                vector = load_some(source, 0, length) + (load_some(target, 0, length) if add else splat(0))
+                store_some(target, 0, where_greater(least, vector, least, vector), length)
+                continue
+            for index in range(length):
+                value = source[index] + (target[index * step] if add else np.float32(0))
+                target[index * step] = floor if value < floor else value
+        column += max(length, 1)
 
 
 @jit
@@ -122,7 +171,7 @@ def _multiply_block(s: Any, scratch: int, out: Any, left: Any, rows: int, count:
             if end <= first and add and not finishing:
                 continue
             steps = max(end - first, 0)
-            a = advanced(left, strip * s.left_pitch + first * height)
+            a = advanced(left, strip * s.left_pitch + first * (1 if s.left_in_rows else height))
             b = advanced(right, number * s.right_pitch + first * width)
             if direct[number] >= 0 and row + height <= rows:
                 call(s.register_tile, (steps, a, b, advanced(out, direct[number]), offsets, bias, np.int64(add), floor))
@@ -137,15 +186,19 @@ def _multiply_block(s: Any, scratch: int, out: Any, left: Any, rows: int, count:
 @jit
 def _place_columns(s: Any, scratch: int, problem: Any, column: int, count: int) -> None:
     """Notes for each strip its offset in the output, -1 if it must be scattered, or -2 if it lies outside."""
-    locate(s.right.grid, problem, s.columns, s.right.grid.index, column, count, integers(scratch + s.at.column_places))
-    places, direct = integers(scratch + s.at.out_places), integers(scratch + s.at.direct)
-    locate(s.out.grid, problem, s.columns, s.out.grid.index, column, count, places)
+    places, direct = integers(scratch + s.at.column_places), integers(scratch + s.at.direct)
+    locate(s.right.grid, problem, s.columns, s.right.grid.index, column, count, places, s.right_run)
+    places = integers(scratch + s.at.out_places)
+    locate(s.out.grid, problem, s.columns, s.out.grid.index, column, count, places, s.width)
     for first in range(0, count, s.width):
-        present = 0
+        if first + s.width <= count and is_in_one_pixel(places, first, s.width):
+            direct[first // s.width] = places[PLACE * first] if inside(s.out.grid, places, first, 0, 0) else -2
+            continue
+        present, whole = 0, True
         for index in range(first, min(first + s.width, count)):
             present += inside(s.out.grid, places, index, 0, 0)
-        whole = present == s.width and is_contiguous(places, first, s.width, count)
-        direct[first // s.width] = places[PLACE * first] if whole else -1 if present else -2
+            whole &= places[PLACE * index] == places[PLACE * first] + index - first
+        direct[first // s.width] = places[PLACE * first] if whole and present == s.width else -1 if present else -2
     for row in range(s.height):
         integers(scratch + s.at.edge_offsets)[row] = row * s.width
 
@@ -155,7 +208,7 @@ def _place_rows(s: Any, scratch: int, group: int, row: int, count: int, last: bo
     """Notes each row's offset in the output and, in the last block of depth, its bias."""
     view, places = s.out.grid, integers(scratch + s.at.out_rows)
     offsets, biases = integers(scratch + s.at.row_offsets), floats(scratch + s.at.biases)
-    locate(view, (0, 0, 0), s.rows, view.depth, row, count, places)
+    locate(view, (0, 0, 0), s.rows, view.depth, row, count, places, 1)
     origin = view.top * view.stride_h + view.left * view.stride_w  # the columns' places have it already
     for index in range(count):
         offsets[index] = places[PLACE * index] - origin
@@ -196,7 +249,10 @@ def multiply(s: Any, number: int, thread: int) -> None:
         steps = min(s.block_depth, end - start)
         depth, last = (wide, s.depth.inner, start, steps), start + steps >= end
         places, strips = integers(scratch + s.at.column_places), integers(scratch + s.at.right_strips)
-        call(s.pack, (s.right, places, count, s.width, *depth, right, s.right_pitch, strips))
+        call(
+            s.pack_right,
+            (s.right, places, count, s.width, wide, s.right_inner, start, steps, right, s.right_pitch, strips),
+        )
         if s.sums and part == 0:
             sums = advanced(floats(s.sums), (split * s.problems.inner + group) * _size(s.columns) + column)
             _add_column_sums(s, right, count, steps, sums, start == begin, floats(scratch + s.at.edge))
@@ -204,23 +260,29 @@ def multiply(s: Any, number: int, thread: int) -> None:
             rows = min(s.block_rows, last_row - row)
             if s.packed_left:
                 left = _packed_left(s, number, start, row)
-                for strip in range((rows + s.height - 1) // s.height):
-                    left_strips[STRIP * strip + FIRST_LIVE], left_strips[STRIP * strip + END_LIVE] = 0, steps
             else:
                 left = floats(scratch + s.at.left_panel)
                 _pack_left(s, scratch, problem, row, rows, depth, left)
+            for strip in range((rows + s.height - 1) // s.height if s.packed_left or s.left_in_rows else 0):
+                left_strips[STRIP * strip + FIRST_LIVE], left_strips[STRIP * strip + END_LIVE] = 0, steps
             _place_rows(s, scratch, group, row, rows, last)
             _multiply_block(s, scratch, out, left, rows, count, start != begin, last)
 
 
-@task(SUM_SETTINGS)
+@task(_SUM_SETTINGS)
 def sum_splits(s: Any, number: int, thread: int) -> None:
     """Adds up one chunk of the splits' partial results. With no splits, it zeroes the chunk."""
-    first = number * SUM_CHUNK
-    out, count = advanced(floats(s.out), first), min(SUM_CHUNK, s.size - first)
+    first = number * _SUM_CHUNK
+    out, count = advanced(floats(s.out), first), min(_SUM_CHUNK, s.size - first)
     for index in range(count):
         out[index] = 0
     for split in range(s.splits):
         part = advanced(floats(s.parts), split * s.size + first)
         for index in range(count):
             out[index] += part[index]
+
+
+def summing(parts: np.ndarray | None, out: np.ndarray, splits: int) -> tuple[int, np.ndarray, int]:
+    """The code, settings and tasks of a stage that adds up partial results."""
+    settings = record(_SUM_SETTINGS, parts=parts, out=out, size=out.size, splits=splits)
+    return sum_splits(), settings, ceil_div(out.size, _SUM_CHUNK)

@@ -26,7 +26,7 @@ from gpubench.backends.cpu.simd import (
     split_exponent,
     store,
 )
-from gpubench.backends.cpu.softmax import SoftmaxKernel
+from gpubench.backends.cpu.softmax import LossKernel
 from gpubench.backends.cpu.tasks import inline, launcher, record, record_type, task
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.devices import DeviceInfo
@@ -169,7 +169,7 @@ def _decode(s: Any, sequence: int, thread: int) -> None:
     int32s(s.edit_distance)[sequence] = row[count]
 
 
-class CtcForward(SoftmaxKernel):
+class CtcForward(LossKernel):
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)
         assert isinstance(case.op, Ctc)
@@ -201,7 +201,7 @@ class CtcForward(SoftmaxKernel):
 
 
 def ctc_kernel(case: Case, device: DeviceInfo) -> Kernel:
-    return (CtcForward if case.pass_ == "forward" else SoftmaxKernel)(case, device)
+    return (CtcForward if case.pass_ == "forward" else LossKernel)(case, device)
 
 
 KERNELS = {"ctc": ctc_kernel}

@@ -39,7 +39,7 @@ def _value_and_slope(kind: int, x: Any) -> tuple[Any, Any]:
 
 @inline
 def _activate_pairs(kind: int, x: Any, out: Any, first: int, end: int) -> int:
-    """Two vectors at a time, since each is a long chain of steps that wait for each other. Gives where it stopped."""
+    """Activates two vectors at a time, so that their long chains of steps overlap, and gives where it stopped."""
     end -= (end - first) % (2 * LANES)
     for at in range(first, end, 2 * LANES):
         one, other = _value_and_slope(kind, load(x, at))[0], _value_and_slope(kind, load(x, at + LANES))[0]
@@ -107,7 +107,7 @@ def code_of(work: Elements) -> CFunction:
 
 
 def element_stage(kernel: CpuKernel, work: Elements, arrays: list[Any], block: int = 16384) -> Stage:
-    """`arrays` are in the order of `element_tensors`."""
+    """The stage that does `work` on `arrays`, which are in the order of `element_tensors`."""
     settings = record(_SETTINGS, **work._asdict(), **dict(zip(_TENSORS, arrays, strict=True)), block=block)
     return kernel.stage(code_of(work)(), settings, ceil_div(work.size, block))
 

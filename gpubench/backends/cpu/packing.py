@@ -20,6 +20,7 @@ from gpubench.backends.cpu.simd import (
     prefetch,
     splat,
     store,
+    transpose_lines,
     where_greater,
 )
 from gpubench.backends.cpu.tasks import c_function, jit, record_type
@@ -35,25 +36,42 @@ PLACE, _OFFSET, _H, _W = 3, 0, 1, 2
 STRIP, FIRST_LIVE, END_LIVE, _SOURCE = 4, 0, 1, 2
 _CONTIGUOUS = 3
 _ZEROS, _SCATTERED = -1, -2
+# Channels often lie a multiple of 4 KB apart, and so share a set of the cache. Sixteen of them would evict each other
+# between two loads of four floats, so with that many lanes a transpose reads each line whole.
+_TAKES_LINES = LANES == 16
 _AHEAD = 4  # steps of depth to prefetch
 
 
 @jit
-def locate(view: Any, problem: Any, axis: Any, step: Any, first: int, count: int, places: Any) -> None:
-    """Tabulates where `count` indices of an axis lie, from `first` on."""
+def locate(view: Any, problem: Any, axis: Any, step: Any, first: int, count: int, places: Any, width: int) -> None:
+    """Tabulates where `count` indices of an axis lie, from `first` on.
+
+    Of each strip of `width` that lies within one pixel, only the first and the last are entered.
+    """
     high, wide, group = problem
     top, left = view.top + high * view.problem.h, view.left + wide * view.problem.w
     pixel, inner = first // axis.inner, first % axis.inner
-    row, column = pixel // axis.wide, pixel % axis.wide
-    for index in range(count):
+    row, column, index, strip_end = pixel // axis.wide, pixel % axis.wide, 0, 0
+    while index < count:
         h, w = top + row * step.h, left + column * step.w
         offset = h * view.stride_h + w * view.stride_w + group * view.problem.inner + inner * step.inner
         places[PLACE * index + _OFFSET], places[PLACE * index + _H], places[PLACE * index + _W] = offset, h, w
-        inner += 1
+        advance = 1
+        if index == strip_end:
+            strip_end += width
+            advance = width - 1 if width > 1 and inner + width <= axis.inner and strip_end <= count else 1
+        index, inner = index + advance, inner + advance
         if inner == axis.inner:
             inner, column = 0, column + 1
             if column == axis.wide:
                 column, row = 0, row + 1
+
+
+@jit
+def is_in_one_pixel(places: Any, first: int, width: int) -> bool:
+    """Whether a strip's first and last index show it to be a run of one pixel's elements."""
+    start, end = advanced(places, PLACE * first), advanced(places, PLACE * (first + width - 1))
+    return bool((end[_OFFSET] == start[_OFFSET] + width - 1) & (end[_H] == start[_H]) & (end[_W] == start[_W]))
 
 
 @jit
@@ -63,10 +81,12 @@ def inside(view: Any, places: Any, index: int, h: int, w: int) -> bool:
 
 
 @jit
-def is_contiguous(places: Any, first: int, width: int, count: int) -> bool:
+def _is_contiguous(places: Any, first: int, width: int, count: int) -> bool:
     """Whether a whole strip is consecutive in memory and within one row of the grid."""
     if first + width > count:
         return False
+    if is_in_one_pixel(places, first, width):
+        return True
     start = advanced(places, PLACE * first)
     for lane in range(1, width):
         if start[PLACE * lane + _OFFSET] != start[_OFFSET] + lane or start[PLACE * lane + _H] != start[_H]:
@@ -98,7 +118,7 @@ def _gather(operand: Any, places: Any, lanes: int, width: int, run: Any, target:
 
 @jit
 def _transpose(operand: Any, places: Any, lanes: int, width: int, run: Any, target: Any, offsets: Any) -> bool:
-    """Packs a run of one strip whose depth is contiguous, four steps at a time."""
+    """Packs a run of one strip whose depth is contiguous. Its length is a multiple of four."""
     h, w, offset, length = run
     data, mask, zero, live = floats(operand.data), floats(operand.mask), splat(0), False
     # Last vector first: what it spills into the next step is overwritten by the others.
@@ -118,7 +138,13 @@ def _transpose(operand: Any, places: Any, lanes: int, width: int, run: Any, targ
             if offsets[lane] < 0:
                 offsets[lane] = donor
                 absent |= (first + lane < lanes) << lane
-        for k in range(0, length, 4):
+        whole = length // LANES * LANES if _TAKES_LINES else 0
+        for k in range(0, whole, LANES):
+            if operand.mask:
+                transpose_lines(data, mask, offsets, k, advanced(target, k * width + first), width)
+            else:
+                transpose_lines(data, None, offsets, k, advanced(target, k * width + first), width)
+        for k in range(whole, length, 4):
             a, b, c, d = load_transposed(data, offsets, k)
             if operand.mask:
                 ma, mb, mc, md = load_transposed(mask, offsets, k)
@@ -183,7 +209,7 @@ def pack(
     for number in range(total):
         strip = advanced(strips, STRIP * number)
         strip[FIRST_LIVE], strip[END_LIVE] = steps, 0
-        strip[_CONTIGUOUS] = is_contiguous(places, number * width, width, count)
+        strip[_CONTIGUOUS] = _is_contiguous(places, number * width, width, count)
     k = 0
     while k < steps:
         # A run is the steps of depth that share a pixel, and so are inside the grid or outside it together.

@@ -1,7 +1,8 @@
 """Pooling on the CPU.
 
 A task owns z rows of the tensor being written, counted through all channels. Each pixel of it gathers from the
-pixels that it depends on, a vector of images at a time, so every element is written once and never read back.
+pixels that it depends on, a vector of images at a time, and no element is read back. Where the batch is no whole
+number of vectors, its last vector overlaps the one before.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpubench.backends import Buffers, Launch, Tile
+from gpubench.backends.cpu.pool_rows import SLIDE, PoolRowsKernel, pool_settings, window
 from gpubench.backends.cpu.simd import (
     LANES,
     advanced,
@@ -25,20 +27,18 @@ from gpubench.backends.cpu.simd import (
 )
 from gpubench.backends.cpu.tasks import CFunction, CpuKernel, jit, launcher, record, record_type, task
 from gpubench.backends.product import ceil_div, round_up
-from gpubench.ops import Pool
+from gpubench.devices import DeviceInfo
+from gpubench.ops import Case, Pool
 
+_MOST_TAPS = 2**24  # as they are numbered in float32
 _PREFETCHED = 1024  # floats of a row, at most
-_SLIDE = record_type("size outputs kernel stride before")
+_AHEAD = 256  # floats of the gradient to prefetch
+_BUNDLED = 256  # floats that a pixel has in a bundle of channels
 _SETTINGS = record_type(
-    "source target argmax wide_argmax channels batch task_rows scratch scratch_bytes taps", down=_SLIDE, across=_SLIDE
+    "source target argmax wide_argmax channels batch task_rows bundle scratch scratch_bytes terms",
+    down=SLIDE,
+    across=SLIDE,
 )
-
-
-@jit
-def _window(slide: Any, output: int) -> tuple[int, int]:
-    """The inputs that an output reads."""
-    start = output * slide.stride - slide.before
-    return max(start, 0), min(start + slide.kernel, slide.size)
 
 
 @jit
@@ -54,6 +54,13 @@ def _tap(s: Any, p: int, q: int, h: int, w: int) -> int:
 
 
 @jit
+def _share(s: Any, p: int, q: int) -> Any:
+    """Each input's weight in an output's average."""
+    (top, bottom), (left, right) = window(s.down, p), window(s.across, q)
+    return np.float32(1) / np.float32((bottom - top) * (right - left))
+
+
+@jit
 def _weighted_sum(source: Any, offsets: Any, weights: Any, count: int, target: Any, batch: int) -> None:
     image = 0
     while image + 2 * LANES <= batch:
@@ -65,17 +72,20 @@ def _weighted_sum(source: Any, offsets: Any, weights: Any, count: int, target: A
         store(target, image, low)
         store(target, image + LANES, high)
         image += 2 * LANES
-    for rest in range(image, batch):
-        total = np.float32(0)
+    if batch > image:  # the last one or two vectors, of which the second may overlap the first
+        start, low, high = min(image, batch - LANES), splat(0), splat(0)
         for term in range(count):
-            total += weights[term] * source[offsets[term] + rest]
-        target[rest] = total
+            weight = splat(weights[term])
+            low += weight * load(source, offsets[term] + start)
+            high += weight * load(source, offsets[term] + batch - LANES)
+        store(target, start, low)
+        store(target, batch - LANES, high)
 
 
 @jit
 def _maximum(source: Any, offsets: Any, taps: Any, count: int, target: Any, argmax: Any, batch: int) -> None:
-    whole = batch - batch % LANES
-    for image in range(0, whole, LANES):
+    for start in range(0, batch, LANES):
+        image = min(start, batch - LANES)
         best, where = load(source, offsets[0] + image), splat(taps[0])
         for term in range(1, count):
             value = load(source, offsets[term] + image)
@@ -83,35 +93,24 @@ def _maximum(source: Any, offsets: Any, taps: Any, count: int, target: Any, argm
             best = where_greater(value, best, value, best)
         store(target, image, best)
         store(argmax, image, where)
-    for image in range(whole, batch):
-        winner = 0
-        for term in range(1, count):
-            winner = term if source[offsets[term] + image] > source[offsets[winner] + image] else winner
-        target[image], argmax[image] = source[offsets[winner] + image], int(taps[winner])
 
 
 @jit
 def _route(source: Any, offsets: Any, taps: Any, count: int, target: Any, argmax: Any, batch: int) -> None:
-    whole, zero = batch - batch % LANES, splat(0)
-    for image in range(0, whole, LANES):
-        total = zero
+    zero = splat(0)
+    for start in range(0, batch, LANES):
+        image, total = min(start, batch - LANES), zero
         for term in range(count):
             at = offsets[term] + image
             total += where_equal(load(argmax, at), splat(taps[term]), load(source, at), zero)
         store(target, image, total)
-    for image in range(whole, batch):
-        rest = np.float32(0)
-        for term in range(count):
-            at = offsets[term] + image
-            rest += source[at] if argmax[at] == taps[term] else np.float32(0)
-        target[image] = rest
 
 
 @jit
 def _tables(s: Any, thread: int) -> tuple[Any, Any]:
-    """Room for one pixel's terms: each one's offset, and its tap (for a maximum) or weight (for an average)."""
+    """Room for the listed terms: each one's offset, and its tap (for a maximum) or weight (for an average)."""
     scratch = s.scratch + thread * s.scratch_bytes
-    return integers(scratch), floats(scratch + 8 * s.taps)
+    return integers(scratch), floats(scratch + 8 * s.terms)
 
 
 @task(_SETTINGS)
@@ -119,15 +118,15 @@ def _forward(s: Any, number: int, thread: int) -> None:
     x, (offsets, values) = floats(s.source), _tables(s, thread)
     for row in range(number * s.task_rows, min((number + 1) * s.task_rows, s.channels * s.down.outputs)):
         channel, p = row // s.down.outputs, row % s.down.outputs
-        top, bottom = _window(s.down, p)
+        top, bottom = window(s.down, p)
         for q in range(s.across.outputs):
-            left, right = _window(s.across, q)
+            left, right = window(s.across, q)
             # A window's many short streams defeat the hardware's prefetcher.
             for h in range(max(top, bottom - s.down.stride), bottom):
                 ahead = ((channel * s.down.size + h) * s.across.size + right + s.across.stride) * s.batch
                 for line in range(0, min(s.across.stride * s.batch, _PREFETCHED), 16):
                     prefetch(x, ahead + line)
-            count, share = 0, np.float32(1) / np.float32((bottom - top) * (right - left))
+            count, share = 0, _share(s, p, q)
             for h in range(top, bottom):
                 for w in range(left, right):
                     offsets[count] = ((channel * s.down.size + h) * s.across.size + w) * s.batch
@@ -143,30 +142,42 @@ def _forward(s: Any, number: int, thread: int) -> None:
                 _maximum(x, offsets, values, count, y, advanced(uint8s(s.argmax), at), s.batch)
 
 
+@jit
+def _list_row(s: Any, h: int, offsets: Any, values: Any, ends: Any) -> None:
+    """Lists the terms of every pixel in a row of the gradient, and where each pixel's end."""
+    (first_p, end_p), count = _readers(s.down, h), 0
+    for w in range(s.across.size):
+        first_q, end_q = _readers(s.across, w)
+        for p in range(first_p, end_p):
+            for q in range(first_q, end_q):
+                offsets[count] = (p * s.across.outputs + q) * s.batch
+                values[count] = np.float32(_tap(s, p, q, h, w)) if s.argmax else _share(s, p, q)
+                count += 1
+        ends[w] = count
+
+
 @task(_SETTINGS)
 def _gradient(s: Any, number: int, thread: int) -> None:
-    dy, (offsets, values) = floats(s.source), _tables(s, thread)
-    for row in range(number * s.task_rows, min((number + 1) * s.task_rows, s.channels * s.down.size)):
-        channel, h = row // s.down.size, row % s.down.size
-        first_p, end_p = _readers(s.down, h)
-        for w in range(s.across.size):
-            first_q, end_q = _readers(s.across, w)
-            count = 0
-            for p in range(first_p, end_p):
-                top, bottom = _window(s.down, p)
-                for q in range(first_q, end_q):
-                    left, right = _window(s.across, q)
-                    share = np.float32(1) / np.float32((bottom - top) * (right - left))
-                    offsets[count] = ((channel * s.down.outputs + p) * s.across.outputs + q) * s.batch
-                    values[count] = np.float32(_tap(s, p, q, h, w)) if s.argmax else share
-                    count += 1
-            dx = advanced(floats(s.target), (row * s.across.size + w) * s.batch)
-            if not s.argmax:
-                _weighted_sum(dy, offsets, values, count, dx, s.batch)
-            elif s.wide_argmax:
-                _route(dy, offsets, values, count, dx, int32s(s.argmax), s.batch)
-            else:
-                _route(dy, offsets, values, count, dx, uint8s(s.argmax), s.batch)
+    """Its rows are counted through bundles of channels, which share the list of a row's terms."""
+    (offsets, values), ends = _tables(s, thread), int32s(s.scratch + thread * s.scratch_bytes + 12 * s.terms)
+    batch, plane = s.batch, s.down.outputs * s.across.outputs * s.batch
+    rows = (s.channels + s.bundle - 1) // s.bundle * s.down.size
+    for row in range(number * s.task_rows, min((number + 1) * s.task_rows, rows)):
+        first, h = row // s.down.size * s.bundle, row % s.down.size
+        _list_row(s, h, offsets, values, ends)
+        for channel in range(first, min(first + s.bundle, s.channels)):
+            dy, begin = advanced(floats(s.source), channel * plane), 0
+            dx = advanced(floats(s.target), (channel * s.down.size + h) * s.across.size * batch)
+            for w in range(s.across.size):
+                terms = advanced(offsets, begin), advanced(values, begin), ends[w] - begin, advanced(dx, w * batch)
+                prefetch(dx, w * batch + _AHEAD)
+                if not s.argmax:
+                    _weighted_sum(dy, *terms, batch)
+                elif s.wide_argmax:
+                    _route(dy, *terms, advanced(int32s(s.argmax), channel * plane), batch)
+                else:
+                    _route(dy, *terms, advanced(uint8s(s.argmax), channel * plane), batch)
+                begin = ends[w]
 
 
 class PoolKernel(CpuKernel):
@@ -176,11 +187,16 @@ class PoolKernel(CpuKernel):
         return self.case.op
 
     @property
+    def _listed_terms(self) -> int:
+        """The forward pass lists one pixel's terms at a time, and the gradient a whole row's."""
+        return self.op.terms(self.case.pass_) * (1 if self.case.pass_ == "forward" else self.op.input.width)
+
+    @property
     def _scratch_bytes(self) -> int:
-        return round_up(12 * self.op.terms(self.case.pass_), 256)
+        return round_up(12 * self._listed_terms + 4 * self.op.input.width, 256)
 
     def unsupported(self) -> str | None:
-        if self.op.terms("forward") > 2**24:
+        if self.op.terms("forward") > _MOST_TAPS:
             return "a window may have at most 2^24 taps"
         return super().unsupported()
 
@@ -197,26 +213,19 @@ class PoolKernel(CpuKernel):
         return self.threads * self._scratch_bytes
 
     def bind(self, tile: Tile, buffers: Buffers) -> Launch:
-        (code,), (source, target) = self.functions(), ("x", "y") if self.case.pass_ == "forward" else ("dy", "dx")
-        down, across = ((s.size, s.outputs, s.kernel, s.stride, s.before) for s in self.op.slides)
-        argmax = buffers.get("argmax")
-        settings = record(
-            _SETTINGS,
-            source=buffers[source],
-            target=buffers[target],
-            argmax=argmax,
-            wide_argmax=argmax is not None and argmax.itemsize > 1,
-            channels=self.op.input.channels,
-            batch=self.op.batch,
-            task_rows=tile["z"],
-            scratch=buffers["workspace"],
-            scratch_bytes=self._scratch_bytes,
-            taps=self.op.terms(self.case.pass_),
-            down=down,
-            across=across,
-        )
-        channels, height = buffers[target].shape[:2]
-        return launcher([self.stage(code(), settings, ceil_div(channels * height, tile["z"]))])
+        (code,) = self.functions()
+        sizes = {"scratch_bytes": self._scratch_bytes, "terms": self._listed_terms}
+        is_forward = self.case.pass_ == "forward"
+        bundle = 1 if is_forward else ceil_div(_BUNDLED, self.op.batch)
+        settings = record(_SETTINGS, **pool_settings(self.case, buffers), task_rows=tile["z"], bundle=bundle, **sizes)
+        channels, height = buffers["y" if is_forward else "dx"].shape[:2]
+        return launcher([self.stage(code(), settings, ceil_div(ceil_div(channels, bundle) * height, tile["z"]))])
 
 
-KERNELS = dict.fromkeys(("max_pool", "avg_pool"), PoolKernel)
+def _kernel(case: Case, device: DeviceInfo) -> CpuKernel:
+    assert isinstance(case.op, Pool)
+    is_small = case.op.batch < LANES and case.op.terms("forward") <= _MOST_TAPS
+    return (PoolRowsKernel if is_small else PoolKernel)(case, device)
+
+
+KERNELS = dict.fromkeys(("max_pool", "avg_pool"), _kernel)

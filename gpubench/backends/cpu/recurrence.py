@@ -26,9 +26,9 @@ from gpubench.backends.cpu.simd import (
 from gpubench.backends.cpu.tasks import call, inline, jit, record_type, task
 
 SETTINGS = record_type(
-    "first count forward kind steps batch units sides reversed register_tile width height block_depth depth part_units "
-    "parts part_rows strips block_strips blocks lengths w_hh b_hh y previous gates cells dy dgates dhidden packed "
-    "panels carries scratch scratch_bytes"
+    "first count forward kind steps batch units gap sides reversed register_tile width height block_depth depth "
+    "part_units parts part_rows strips block_strips blocks lengths w_hh b_hh y previous gates cells dy dgates dhidden "
+    "packed panels carries scratch scratch_bytes"
 )
 _AHEAD = 4  # units to prefetch: each is in another page
 
@@ -84,11 +84,10 @@ def _prepare(s: Any, side: int, first: int, scratch: int) -> None:
 
 @inline
 def _prefetch_unit(s: Any, at: int, gate: int) -> None:
-    gap = s.units * s.steps * s.batch
     for number in range(s.kind):
-        prefetch(floats(s.gates), gate + number * gap)
+        prefetch(floats(s.gates), gate + number * s.gap)
         if not s.forward:
-            prefetch(floats(s.dgates), gate + number * gap)
+            prefetch(floats(s.dgates), gate + number * s.gap)
     prefetch(floats(s.y if s.forward else s.dy), at)
     if s.cells:
         prefetch(floats(s.cells), at)

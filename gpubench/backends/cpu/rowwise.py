@@ -38,7 +38,7 @@ _CHUNK = 2048  # elements whose sums are taken in float32, while they are in the
 
 @inline
 def _sum(x: Any, count: int, shift: float, squared: bool) -> float:
-    """Of x - shift, or of its square."""
+    """The sum of x - shift over `count` elements, or with `squared` of its square."""
     by, whole = splat(shift), count - count % (4 * LANES)
     a = b = c = d = splat(0)
     for at in range(0, whole, 4 * LANES):
@@ -90,7 +90,7 @@ def _normalise_rows(s: Any, number: int, thread: int) -> None:
 
 @task(_SETTINGS)
 def _rows_gradient(s: Any, number: int, thread: int) -> None:
-    """dw and db are this task's shares."""
+    """Writes dx for a block of rows, and this task's shares of dw and db."""
     length, w, has_bias = s.length, floats(s.w), s.db != 0
     dw, db = advanced(floats(s.dw), number * length), advanced(floats(s.db), number * length)
     for at in range(0, length, LANES):
@@ -138,7 +138,7 @@ def _arriving(dy: Any, y: Any, relu: bool, at: int, left: int) -> Any:
 
 @task(_SETTINGS)
 def _segments_gradient(s: Any, number: int, thread: int) -> None:
-    """dw and db have a share for each segment."""
+    """Writes dx for a block of rows, and each segment's share of dw and db."""
     length, relu, x, y, dy, dx = s.length, s.relu != 0, floats(s.x), floats(s.y), floats(s.dy), floats(s.dx)
     for row in range(number * s.block, min((number + 1) * s.block, s.rows)):
         mean, rstd = _statistics(s, row, x, 0)
@@ -250,9 +250,7 @@ class RowwiseKernel(CpuKernel):
         settings = _settings(self._shape, block, **own, **{**buffers, **shares})
         stages = [self.stage(self._code(), settings, ceil_div(self._rows, block))]
         for name, parts in shares.items():
-            size = buffers[name].size
-            summing = record(core.SUM_SETTINGS, parts=parts, out=buffers[name], size=size, splits=count // size)
-            stages.append(self.stage(core.sum_splits(), summing, ceil_div(size, core.SUM_CHUNK)))
+            stages.append(self.stage(*core.summing(parts, buffers[name], count // buffers[name].size)))
         return launcher(stages)
 
 

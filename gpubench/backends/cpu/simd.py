@@ -11,10 +11,13 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from gpubench.devices.cpu import simd
 
-_, LANES, REGISTERS = simd()
+_INSTRUCTION_SET, LANES, REGISTERS = simd()
+# LLVM finds these by itself only where it cannot take the picks apart ahead of a loop.
+_PERMUTE = {"avx2": "llvm.x86.avx2.permps", "avx512f": "llvm.x86.avx512.permvar.sf.512"}.get(_INSTRUCTION_SET)
 
-FLOAT, INT32 = ir.FloatType(), ir.IntType(32)
+FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+_LINES_AHEAD = 256  # floats to prefetch in a transpose, which reads more streams than the hardware follows
 FLOATS, INTEGERS = types.CPointer(types.float32), types.CPointer(types.int64)
 
 
@@ -76,6 +79,11 @@ uint8s, int32s = _cast_to(types.CPointer(types.uint8)), _cast_to(types.CPointer(
 
 
 @intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda c, builder, s, args: builder.ptrtoint(args[0], ir.IntType(64))
+
+
+@intrinsic
 def advanced(typing: Any, pointer: Any, offset: Any) -> Any:
     return pointer(pointer, types.int64), lambda c, builder, s, args: builder.gep(args[0], [args[1]])
 
@@ -104,28 +112,34 @@ def store(typing: Any, pointer: Any, offset: Any, value: Any) -> Any:
     return types.void(pointer, types.int64, vector), emit
 
 
-def _through_stack(builder: Any, pointer: Any, offset: Any, count: Any, value: Any = None) -> Any:
-    """Loads a vector, or stores `value`, touching only `count` elements if that is fewer than LANES."""
-    kind = ir.VectorType(pointer.type.pointee, LANES)
-    slot = cgutils.alloca_once(builder, kind)
-    first, result = builder.bitcast(slot, pointer.type), None
+def _emit_masked(builder: Any, pointer: Any, offset: Any, count: Any, value: Any = None) -> Any:
+    """Loads a vector, or stores `value`, touching only its first `count` elements, which are fewer than LANES."""
+    kind, address = ir.VectorType(pointer.type.pointee, LANES), builder.gep(pointer, [offset])
+    limit = builder.insert_element(_WORDS(ir.Undefined), builder.trunc(count, INT32), INT32(0))
+    mask = builder.icmp_signed("<", _WORDS([*range(LANES)]), emit_shuffle(builder, limit, limit, [0] * LANES))
+    where = [builder.bitcast(address, kind.as_pointer()), INT32(1), mask]
+    verb, result, operands = (
+        ("load", kind, [*where, kind(None)]) if value is None else ("store", ir.VoidType(), [value, *where])
+    )
+    name = f"llvm.masked.{verb}.v{LANES}{kind.element.intrinsic_name}.p0"
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def _emit_some(builder: Any, pointer: Any, offset: Any, count: Any, value: Any = None) -> Any:
+    """Loads a vector, or stores `value`, with a mask only if `count` needs one: AMD's masked stores are slow."""
+    slot = cgutils.alloca_once(builder, ir.VectorType(pointer.type.pointee, LANES))
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, partial):
         with whole:
             if value is None:
-                direct = emit_load(builder, pointer, offset)
+                builder.store(emit_load(builder, pointer, offset), slot)
             else:
                 emit_store(builder, pointer, offset, value)
-            whole_block = builder.block
         with partial:
-            builder.store(kind(None) if value is None else value, slot)
-            ends = (first, builder.gep(pointer, [offset]))
-            cgutils.raw_memcpy(builder, *(ends if value is None else ends[::-1]), count, 4)
-            copied, partial_block = builder.load(slot), builder.block
-    if value is None:
-        result = builder.phi(kind)
-        result.add_incoming(direct, whole_block)
-        result.add_incoming(copied, partial_block)
-    return result
+            loaded = _emit_masked(builder, pointer, offset, count, value)
+            if value is None:
+                builder.store(loaded, slot)
+    return builder.load(slot) if value is None else None
 
 
 @intrinsic
@@ -133,7 +147,7 @@ def load_some(typing: Any, pointer: Any, offset: Any, count: Any) -> Any:
     """Loads at most `count` floats or int32s, and zeros after them."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = _through_stack(builder, *args)
+        value = _emit_some(builder, *args)
         return value if pointer == FLOATS else builder.sitofp(value, VECTOR)
 
     return vector(pointer, types.int64, types.int64), emit
@@ -142,7 +156,7 @@ def load_some(typing: Any, pointer: Any, offset: Any, count: Any) -> Any:
 @intrinsic
 def store_some(typing: Any, pointer: Any, offset: Any, value: Any, count: Any) -> Any:
     signature = types.void(FLOATS, types.int64, vector, types.int64)
-    return signature, lambda c, builder, s, args: _through_stack(builder, args[0], args[1], args[3], args[2])
+    return signature, lambda c, builder, s, args: _emit_some(builder, args[0], args[1], args[3], args[2])
 
 
 @intrinsic
@@ -157,7 +171,7 @@ def rounded(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def power_of_two(typing: Any, power: Any) -> Any:
-    """Of whole numbers up to 127. Under -126 it is zero."""
+    """2 to the power of a whole number up to 127. Under -126 it is zero."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         least = VECTOR([-127.0] * LANES)
@@ -242,6 +256,52 @@ where_greater, where_equal = _selector(">"), _selector("==")
 
 
 @intrinsic
+def load_picks(typing: Any, pointer: Any) -> Any:
+    """LANES int32s for `picked`, with their bits as they are."""
+    return vector(pointer), lambda c, builder, s, args: builder.bitcast(emit_load(builder, args[0], INT32(0)), VECTOR)
+
+
+@intrinsic
+def picked(typing: Any, value: Any, picks: Any) -> Any:
+    """value[picks[lane]] in each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places, result = builder.bitcast(args[1], _WORDS), ir.Constant(VECTOR, ir.Undefined)
+        if _PERMUTE:
+            keep_vectors_whole(builder)
+            kind = ir.FunctionType(VECTOR, [VECTOR, _WORDS])
+            return builder.call(cgutils.get_or_insert_function(builder.module, kind, _PERMUTE), [args[0], places])
+        for lane in map(INT32, range(LANES)):
+            element = builder.extract_element(args[0], builder.extract_element(places, lane))
+            result = builder.insert_element(result, element, lane)
+        return result
+
+    return vector(vector, vector), emit
+
+
+@intrinsic
+def evens(typing: Any, first: Any, second: Any) -> Any:
+    """Every other lane of two vectors."""
+    return vector(vector, vector), lambda c, builder, s, args: emit_shuffle(
+        builder, args[0], args[1], [*range(0, 2 * LANES, 2)]
+    )
+
+
+def _emit_zipped(builder: Any, first: Any, second: Any) -> list[Any]:
+    picks = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    return [emit_shuffle(builder, first, second, half) for half in (picks[:LANES], picks[LANES:])]
+
+
+@intrinsic
+def zipped(typing: Any, first: Any, second: Any) -> Any:
+    """The lanes of two vectors in turn, as two vectors."""
+    result = types.UniTuple(vector, 2)
+    return result(vector, vector), lambda c, builder, s, args: c.make_tuple(
+        builder, result, _emit_zipped(builder, *args)
+    )
+
+
+@intrinsic
 def load_transposed(typing: Any, pointer: Any, offsets: Any, shift: Any) -> Any:
     """Four vectors, of which vector j holds pointer[offsets[lane] + shift + j]."""
     result = types.UniTuple(vector, 4)
@@ -261,11 +321,33 @@ def load_transposed(typing: Any, pointer: Any, offsets: Any, shift: Any) -> Any:
             return emit_shuffle(builder, first, second, picks)
 
         a, b, c, d = (gathered(range(lane, LANES, 4)) for lane in range(4))
-        pairs = [(mixed(a, b, zipped), mixed(c, d, zipped)) for zipped in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        pairs = [(mixed(a, b, turns), mixed(c, d, turns)) for turns in ((0, 4, 1, 5), (2, 6, 3, 7))]
         columns = [mixed(*pair, half) for pair in pairs for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
         return context.make_tuple(builder, result, columns)
 
     return result(FLOATS, INTEGERS, types.int64), emit
+
+
+@intrinsic
+def transpose_lines(typing: Any, data: Any, mask: Any, offsets: Any, shift: Any, target: Any, pitch: Any) -> Any:
+    """Sets target[j * pitch + lane] to data[offsets[lane] + shift + j], or to 0 where a mask is not positive."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        keep_vectors_whole(builder)
+        places = [builder.add(builder.load(builder.gep(args[2], [INT32(lane)])), args[3]) for lane in range(LANES)]
+        lines = [emit_load(builder, args[0], at) for at in places]
+        for at in places:
+            emit_prefetch(builder, args[0], builder.add(at, INT64(_LINES_AHEAD)), locality=2)
+        if mask != types.none:
+            kept = [builder.fcmp_ordered(">", emit_load(builder, args[1], at), VECTOR(None)) for at in places]
+            lines = [builder.select(keep, line, VECTOR(None)) for keep, line in zip(kept, lines, strict=True)]
+        for _ in range(LANES.bit_length() - 1):
+            pairs = zip(lines[: LANES // 2], lines[LANES // 2 :], strict=True)
+            lines = [half for pair in pairs for half in _emit_zipped(builder, *pair)]
+        for j, line in enumerate(lines):
+            emit_store(builder, args[4], builder.mul(args[5], INT64(j)), line)
+
+    return types.void(FLOATS, mask, INTEGERS, types.int64, FLOATS, types.int64), emit
 
 
 def _define(symbols: tuple[Callable[..., Any], ...], instruction: str) -> None:
@@ -287,3 +369,8 @@ _define((operator.add, operator.iadd), "fadd")
 _define((operator.sub,), "fsub")
 _define((operator.mul,), "fmul")
 _define((operator.truediv,), "fdiv")
+
+
+def keep_vectors_whole(builder: Any) -> None:
+    """Stops Intel's tuning from splitting 512-bit vectors in two."""
+    set.add(builder.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')

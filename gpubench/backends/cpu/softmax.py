@@ -84,7 +84,7 @@ def _gradient(s: Any, number: int, thread: int) -> None:
             dx[labels[sequence * s.width + position] * frames + at] -= scales[at] * occupancy[position * frames + at]
 
 
-class SoftmaxKernel(CpuKernel):
+class LossKernel(CpuKernel):
     """Either pass of softmax_loss, and the gradient of CTC."""
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
@@ -117,4 +117,4 @@ class SoftmaxKernel(CpuKernel):
         return launcher([self.softmax_stage(tile, buffers)])
 
 
-KERNELS = {"softmax_loss": SoftmaxKernel}
+KERNELS = {"softmax_loss": LossKernel}

@@ -1,7 +1,8 @@
 """Compiles CPU code and runs it on every core.
 
-A kernel is a numbered set of tasks that read their settings from one NumPy record. A single parallel loop hands
-tasks to whichever thread is free, so a core that is slow or busy holds nothing up.
+A kernel is a numbered set of tasks that read their settings from one NumPy record. Each thread starts on its own
+run of them, so that it streams through memory that no other touches. It then helps with the others' runs, so a
+core that is slow or busy holds nothing up.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,12 +19,14 @@ from numba.extending import intrinsic
 
 from gpubench.backends import Kernel, Launch, Tile
 from gpubench.backends.cpu.compiled import Compiled
+from gpubench.backends.cpu.simd import INT64, INTEGERS, advanced, integers
 from gpubench.backends.cpu.slices import shrunk, sliced
 from gpubench.backends.kernel import Build
 from gpubench.backends.product import round_up
 from gpubench.ops import Case
 
 _GRAIN = 1 << 17  # bytes, or eights of FLOPs: some microseconds of one core
+_COUNTER_PITCH = 16  # so that no two threads' counters share a pair of cache lines
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 # For the parts of a task.
@@ -38,6 +41,7 @@ class Stage(NamedTuple):
     settings: np.ndarray
     tasks: int
     threads: int
+    tables: object = None  # that the settings point to, and so must outlive the launch
 
 
 def areas(sizes: dict[str, int]) -> dict[str, int]:
@@ -96,28 +100,29 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def _take_number(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter = builder.inttoptr(args[0], args[0].type.as_pointer())
-        return builder.atomic_rmw("add", counter, args[0].type(1), "monotonic")
-
-    return types.int64(types.int64), emit
+def _take_number(typing: Any, counter: Any) -> Any:
+    return types.int64(INTEGERS), lambda c, builder, s, args: builder.atomic_rmw("add", args[0], INT64(1), "monotonic")
 
 
 @jit
-def _work(function: int, settings: int, tasks: int, thread: int, counter: int) -> None:
-    number = _take_number(counter)
-    while number < tasks:
-        call(function, (settings, number, thread))
-        number = _take_number(counter)
+def _work(function: int, settings: int, tasks: int, threads: int, thread: int, counters: int) -> None:
+    """Does the thread's own run of the tasks, and then whatever is left of the others'."""
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        first, end = tasks * owner // threads, tasks * (owner + 1) // threads
+        counter = advanced(integers(counters), owner * _COUNTER_PITCH)
+        while first + counter[0] < end:  # a look costs the owner less than taking a number
+            number = first + _take_number(counter)
+            if number < end:
+                call(function, (settings, number, thread))
 
 
-def _share_out(function: int, settings: int, tasks: int, threads: int, counter: int) -> None:
+def _share_out(function: int, settings: int, tasks: int, threads: int, counters: int) -> None:
     if threads == 1:
-        _work(function, settings, tasks, np.int64(0), counter)
+        _work(function, settings, tasks, threads, np.int64(0), counters)
     else:
         for thread in numba.prange(threads):
-            _work(function, settings, tasks, np.int64(thread), counter)
+            _work(function, settings, tasks, threads, np.int64(thread), counters)
 
 
 _run = Compiled(_share_out, partial(numba.njit, types.void(*[types.int64] * 5), parallel=True))
@@ -156,15 +161,16 @@ def _wake_only(threads: int) -> None:
 
 
 def launcher(stages: Sequence[Stage], memory: object = None) -> Launch:
-    counter, threads = np.zeros(1, np.int64), max(stage.threads for stage in stages)
-    calls = [(code, settings.ctypes.data, *counts, counter.ctypes.data) for code, settings, *counts in stages]
+    threads = max(stage.threads for stage in stages)
+    counters = np.zeros(threads * _COUNTER_PITCH, np.int64)
+    calls = [(one.code, one.settings.ctypes.data, one.tasks, one.threads, counters.ctypes.data) for one in stages]
     share_out = _run.code
 
     def run(stream: None, keep_alive: object = (stages, memory)) -> None:
         if threads > 1:
             _wake_only(threads)
         for arguments in calls:
-            counter[0] = 0
+            counters.fill(0)
             share_out(*arguments)
 
     return Launch(run)
