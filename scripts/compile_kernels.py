@@ -21,6 +21,7 @@ def main() -> int:
     entries = expand(load_suite("smoke"), Selection(dtypes=["float32", "float16"])) + expand(load_suite("sparse-dnn"))
     entries += [entry for name in ("gpt2", "resnet50-full") for entry in expand(load_suite(name))]
     entries += expand(load_suite("llama3-8b-decode"), Selection(batches=[1]))
+    entries += expand(load_suite("mobilenetv2"), Selection(batches=[1]))
     compiled = set()
     for backend in ("cupy", "numba"):
         compiler = import_module(f"gpubench.backends.{backend}.compiler")
@@ -33,7 +34,8 @@ def main() -> int:
                 if (backend, call.program.source) not in compiled:
                     compiler.compile_program(call.program, DEVICE.sm)
                     compiled.add((backend, call.program.source))
-    sources = {("cupy", path.stem) for path in (PACKAGE / "backends" / "cupy").glob("*.cu")} - {("cupy", "ceilings")}
+    sources = {("cupy", path.stem) for path in (PACKAGE / "backends" / "cupy").glob("*.cu")}
+    sources -= {("cupy", "ceilings"), ("cupy", "probes")}  # which no layer's kernel launches
     sources |= {
         ("numba", path.stem)
         for path in (PACKAGE / "backends" / "numba").glob("*.py")

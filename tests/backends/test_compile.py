@@ -19,10 +19,19 @@ pytest.importorskip("cuda.core", reason="needs a cuda extra")
 ALEXNET = {(entry.layer, entry.case.pass_): entry.case for entry in expand(load_suite("alexnet"))}
 WORK = {
     (suite, entry.layer, entry.case.pass_): entry.case
-    for suite in ("sparse-dnn", "gru-ctc", "char-lstm", "gpt2", "resnet50-full", "llama3-8b-training")
+    for suite in (
+        "sparse-dnn",
+        "gru-ctc",
+        "char-lstm",
+        "gpt2",
+        "resnet50-full",
+        "llama3-8b-training",
+        "mobilenetv2",
+        "decoder-7b-decode",
+    )
     for entry in expand(load_suite(suite))
 }
-# Each family is one source, whose forms take the architectures in turn unless the tests are thorough.
+# Each family is one source, which each backend compiles in one form for one architecture unless the tests are thorough.
 FAMILIES = {
     "simt": [*(ALEXNET["conv2", name] for name in Conv.passes), ALEXNET["conv1", "coefficient"]],
     "pool": [case for (layer, _), case in ALEXNET.items() if layer in ("pool1", "pool5")],
@@ -42,18 +51,21 @@ FAMILIES = {
     ],
     "segments": [WORK["resnet50-full", "conv1-norm", name] for name in ("forward", "gradient")],
     "elementwise": [WORK["llama3-8b-training", layer, "gradient"] for layer in ("activation", "rotary-query")],
+    "grouped": [WORK["mobilenetv2", "block2_depthwise", name] for name in Conv.passes],
+    "thin": [WORK["decoder-7b-decode", layer, "forward"] for layer in ("qkv", "context")],
     "ctc": [WORK["gru-ctc", "ctc", "forward"]],
 }
 KERNELS = [
-    some(turn % len(forms) == number, family, case, sm)
-    for family, forms in FAMILIES.items()
+    some(number == place % len(forms) and turn == (place + side) % 4, family, case, sm, backend)
+    for place, (family, forms) in enumerate(FAMILIES.items())
     for number, case in enumerate(forms)
     for turn, sm in enumerate([75, 80, 90, 120])
+    for side, backend in enumerate(["cupy", "numba"])
 ]
 
 
 def device(sm):
-    shared = {75: 65536, 80: 167936, 90: 233472, 120: 102400}[sm]
+    shared = {75: 65536, 80: 167936, 90: 233472, 100: 233472, 120: 102400}[sm]
     limits = {
         "shared_bytes_per_unit": shared,
         "shared_bytes_per_block": shared - 1024,
@@ -72,7 +84,9 @@ def compiled(backend, case, sm, tmp_path, family):
     kernel, compiler = kernel_for(backend, case, device(sm)), import_module(f"gpubench.backends.{backend}.compiler")
     programs = dict.fromkeys(call.program for call in (*kernel.calls(kernel.default_tile({})), *kernel.untimed_calls()))
     assert any(program.source.startswith(family) for program in programs)
-    for program in (program for program in programs if program.source.startswith((family, "reduce", "mask"))):
+    for program in (
+        program for program in programs if program.source.startswith((family, "reduce", "mask", "turn", "columns"))
+    ):
         cubin = compile_unspilled(compiler.compile_program, program, sm)
         (tmp_path / "kernel.cubin").write_bytes(cubin.code)
         yield (
@@ -82,8 +96,7 @@ def compiled(backend, case, sm, tmp_path, family):
         )
 
 
-@pytest.mark.parametrize("backend", ["cupy", "numba"])
-@pytest.mark.parametrize(("family", "case", "sm"), KERNELS)
+@pytest.mark.parametrize(("family", "case", "sm", "backend"), KERNELS)
 def test_float32_kernels_have_no_float64_no_spills_and_16_byte_loads(family, case, backend, sm, tmp_path):
     for source, resources, sass in compiled(backend, case, sm, tmp_path, family):
         assert not re.search(r"\b(DADD|DMUL|DFMA|DSETP)\b|\.F64", sass), source
@@ -94,7 +107,7 @@ def test_float32_kernels_have_no_float64_no_spills_and_16_byte_loads(family, cas
 
 
 @pytest.mark.parametrize("dtype", ["tf32", "float16", some(False, "bfloat16")])
-@pytest.mark.parametrize("pass_", Conv.passes)
+@pytest.mark.parametrize("pass_", [some(name == "forward", name) for name in Conv.passes])
 def test_tensor_core_kernels_use_mma_ldmatrix_and_cp_async(pass_, dtype, tmp_path):
     programs = {
         source: rest
@@ -131,3 +144,12 @@ def test_unbounded_axes_are_on_the_grids_x():
     for case in [Case(Matmul(m=2, n=2, k=2, count=10**6), "forward"), Case(Matmul(m=1, n=1, k=10**9), "forward")]:
         kernel = kernel_for("cupy", case, device(90))
         assert all(max(call.grid[1:], default=1) <= 65535 for call in kernel.calls(kernel.default_tile({"waves": 4})))
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+def test_a_small_batch_in_16_bits_is_copied_with_cp_async(batch, tmp_path):
+    case = Case(Conv(input=image(64, 14, 14), batch=batch, filters=64, kernel=3, padding=1), "forward", "float16")
+    sass = {source: text for source, _, text in compiled("cupy", case, 90, tmp_path, "tensor")}["tensor"]
+    assert re.search(r"LDGSTS\S*\.128", sass)
+    core = kernel_for("cupy", case, device(90))
+    assert [core.product.access(side, 8).vector for side in (core.product.left, core.product.right)] == [8, 8]

@@ -4,7 +4,7 @@ import pytest
 
 from gpubench.backends import default_backends, kernel_for, load_backend
 from gpubench.devices import DeviceInfo
-from gpubench.ops import PRECISIONS, Case, Conv, Ctc
+from gpubench.ops import PLAIN_DTYPES, Case, Conv, Ctc
 from gpubench.suite import expand, load_suite
 from tests.conftest import some
 from tests.shapes import (
@@ -28,31 +28,34 @@ def check(gpu, backend, op, dtype, default=True, random=True):
     for case in cases(op, dtype):
         kernel = kernel_for(backend, case, gpu.info)
         if reason := kernel.unsupported():
+            assert "shared memory" not in reason or op.name == "attention", reason
             pytest.skip(reason)
         for tile in [kernel.default_tile({})] * default + [random_tile(kernel, repr(case))] * random:
             assert_right(gpu, kernel, tile)
 
 
-@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("dtype", [some(dtype != "bfloat16", dtype) for dtype in PLAIN_DTYPES])
 @pytest.mark.parametrize("name", AWKWARD)
 def test_cupy_is_right_on_awkward_shapes(gpu, name, dtype):
     check(gpu, "cupy", AWKWARD[name], dtype, random=dtype == "float32")
 
 
-@pytest.mark.parametrize("seed", [some(seed < 10, seed) for seed in range(32)])
+@pytest.mark.parametrize("seed", [some(seed < 4, seed) for seed in range(32)])
 def test_cupy_is_right_on_random_shapes_and_tiles(gpu, seed):
     for dtype in ("float32", ("tf32", "float16", "bfloat16")[seed % 3]):
         check(gpu, "cupy", random_op(seed), dtype, default=False)
 
 
-@pytest.mark.parametrize(
-    "name", [some(name not in ("conv-1x1", "conv-gaps", "conv-batch-1", "matmul-nn"), name) for name in AWKWARD]
-)
+# numba compiles slowly, so unless the tests are thorough it gets one example of each of its programs.
+FOR_NUMBA = "conv-batch-7", "depthwise-halved", "decode-nn", "matmul-tt", "max-overlap", "avg-uneven", "lrn-even"
+
+
+@pytest.mark.parametrize("name", [some(name in FOR_NUMBA, name) for name in AWKWARD])
 def test_numba_is_right_on_awkward_shapes(gpu, name):
     check(gpu, "numba", AWKWARD[name], "float32", random=False)
 
 
-@pytest.mark.parametrize("seed", [some(seed < 102, seed) for seed in range(100, 116)])
+@pytest.mark.parametrize("seed", [some(False, seed) for seed in range(100, 116)])
 def test_numba_is_right_on_random_shapes_and_tiles(gpu, seed):
     check(gpu, "numba", random_op(seed), "float32", default=False)
 
@@ -63,24 +66,14 @@ def test_cupy_is_right_on_sequences_and_sparse_inputs(gpu, op):
 
 
 TILED = [name for name in WORKLOADS if "attention" in name or "norm" in name]
-SLOW_TO_COMPILE = (
-    "lstm-batch-1",
-    "gru-both",
-    "rnn-one-step",
-    "dense-steps",
-    "ctc-empty",
-    "relu6",
-    "sigmoid",
-    "tanh",
-    "transposed-gaps",
-)
+LAST_OF_ITS_OP = {op.name: name for name, op in WORKLOADS.items() if op.name not in ("gru", "rnn")}
 
 
 @pytest.mark.parametrize(
     "op",
     [
-        *(some(name not in SLOW_TO_COMPILE, op) for name, op in WORKLOADS.items()),
-        *(some(seed % 8 > 2, random_workload(seed)) for seed in range(16, 24)),
+        *(some(name in LAST_OF_ITS_OP.values() or "sparse" in name, op) for name, op in WORKLOADS.items()),
+        *(some(False, random_workload(seed)) for seed in range(16, 24)),
     ],
     ids=lambda op: op.name,
 )
@@ -98,10 +91,18 @@ def test_ctc_is_right_on_labels_longer_than_a_block(gpu, backend):
     check(gpu, backend, Ctc(input=sequences(800, 9), batch=1, labels=530), "float32", random=False)
 
 
+@pytest.mark.every_gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("depthwise-halved", "float32"), ("decode-nn", "float32"), ("conv-batch-7", "float16")]
+)
+def test_cupy_is_right_on_each_generation(gpu, name, dtype):
+    check(gpu, "cupy", AWKWARD[name], dtype, random=False)
+
+
 CCV_TILES = sorted({(entry.case.pass_, *entry.tile.values()) for entry in expand(load_suite("alexnet")) if entry.tile})
 
 
-@pytest.mark.parametrize("backend", ["cupy", "numba"])
+@pytest.mark.parametrize("backend", ["cupy", some(False, "numba")])
 @pytest.mark.parametrize(("pass_", "x", "y", "z"), CCV_TILES)
 def test_the_alexnet_suites_tiles_run_as_given(gpu, backend, pass_, x, y, z):
     kernel = kernel_for(backend, Case(AWKWARD["conv-strided"], pass_), gpu.info)
@@ -132,7 +133,7 @@ def _reduced():
         for backend in default_backends("cuda")
         for name, op in WORKLOADS.items()
         if op.name in load_backend(backend)
-        for turn, dtype in enumerate(sorted(PRECISIONS.keys() - {"float32"}))
+        for turn, dtype in enumerate(sorted({*PLAIN_DTYPES} - {"float32"}))
         for marks in [() if _has_its_turn(op, turn) else pytest.mark.thorough]
         for case in cases(op, dtype)
         if dtype in kernel_for(backend, case, device).dtypes

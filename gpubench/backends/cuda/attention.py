@@ -1,5 +1,6 @@
 """Fused attention on the GPU: tiles and launch geometry."""
 
+from abc import abstractmethod
 from typing import NamedTuple
 
 from gpubench.backends import Tile
@@ -36,38 +37,75 @@ class AttentionConstants(NamedTuple):
     splits: int
 
 
-class AttentionKernel(CudaKernel):
+class FusedAttention(CudaKernel):
+    """What the GPU backends share: the heads that share keys are one axis of rows, and few rows split the keys."""
+
+    batch_last = False
+
+    def __init__(self, case: Case, device: DeviceInfo) -> None:
+        super().__init__(case, device)
+        assert isinstance(case.op, Attention)
+        self.op, self.is_forward = case.op, case.pass_ == "forward"
+        self.heads, self.rows = case.op.batch * case.op.key_heads, case.op.steps * case.op.group
+
+    @abstractmethod
+    def smallest_tile(self) -> Tile: ...
+
+    @abstractmethod
+    def rows_a_block(self, tile: Tile) -> int: ...
+
+    @abstractmethod
+    def warps(self, tile: Tile) -> int: ...
+
+    def unsupported(self) -> str | None:
+        if self.op.head_size > MOST_HEAD_SIZE:
+            return f"a head of {self.op.head_size} features is more than this kernel's {MOST_HEAD_SIZE}"
+        return super().unsupported() or self.impossible(self.smallest_tile())
+
+    def waves(self) -> dict[str, list[int]]:
+        is_few = self.is_forward and self.heads * ceil_div(self.rows, 64) < 2 * self.device.units
+        return {"waves": [0, 1, 2, 4]} if is_few else {}
+
+    def blocks(self, tile: Tile, rows: int) -> int:
+        return int(self.heads * ceil_div(rows, self.rows_a_block(tile)))
+
+    def splits(self, tile: Tile) -> int:
+        seen = min(self.op.key_count, self.op.reach[0] + self.op.steps)
+        wanted = ceil_div(tile.get("waves", 0) * self.device.units * 4, self.blocks(tile, self.rows) * self.warps(tile))
+        return int(max(1, min(wanted, seen // max(_LEAST_SPLIT_KEYS, tile["y"]), _MOST_SPLITS)))
+
+    def workspace_bytes(self, tile: Tile) -> int:
+        """Each split's lse and results, or each row's mean of its shares' gradients."""
+        splits, rows = self.splits(tile), self.heads * self.rows
+        return 256 + 4 * rows * (splits * (1 + self.op.head_size) if splits > 1 else not self.is_forward)
+
+
+class AttentionKernel(FusedAttention):
     """A block has x warps of 16 rows, which meet y others at a time, with `stages` of those in shared memory.
 
     With few queries, a forward pass splits the keys until the device is filled `waves` times.
     """
 
-    batch_last, is_generic = False, True
+    is_generic = True
 
-    def __init__(self, case: Case, device: DeviceInfo) -> None:
-        super().__init__(case, device)
-        assert isinstance(case.op, Attention)
-        self._op = op = case.op
-        self._is_forward, self._heads, self._rows = (
-            case.pass_ == "forward",
-            op.batch * op.key_heads,
-            op.steps * op.group,
-        )
-        self._padded = int(round_up(op.head_size, 16 if op.head_size <= _WIDEST_PART else 32))
+    @property
+    def _padded(self) -> int:
+        return int(round_up(self.op.head_size, 16 if self.op.head_size <= _WIDEST_PART else 32))
 
-    def unsupported(self) -> str | None:
-        if self._op.head_size > MOST_HEAD_SIZE:
-            return f"a head of {self._op.head_size} features is more than this kernel's {MOST_HEAD_SIZE}"
-        return super().unsupported() or self.impossible({"x": 1, "y": 16, "stages": 1})
+    def smallest_tile(self) -> Tile:
+        return {"x": 1, "y": 16, "stages": 1}
+
+    def rows_a_block(self, tile: Tile) -> int:
+        return _WARP_ROWS * tile["x"]
+
+    def warps(self, tile: Tile) -> int:
+        return tile["x"]
 
     def space(self) -> dict[str, list[int]]:
-        is_few = self._is_forward and self._heads * ceil_div(self._rows, 64) < 2 * self.device.units
-        return {"x": [1, 2, 4, 8], "y": [16, 32, 64, 128], "stages": [1, 2]} | (
-            {"waves": [0, 1, 2, 4]} if is_few else {}
-        )
+        return {"x": [1, 2, 4, 8], "y": [16, 32, 64, 128], "stages": [1, 2]} | self.waves()
 
     def _shared_bytes(self, tile: Tile) -> int:
-        own = _WARP_ROWS * tile["x"] * (1 if self._is_forward else 2)
+        own = _WARP_ROWS * tile["x"] * (1 if self.is_forward else 2)
         return (own + 2 * tile["stages"] * tile["y"]) * (self._padded * self.case.precision.operands.itemsize + 16)
 
     def impossible(self, tile: Tile) -> str | None:
@@ -76,46 +114,30 @@ class AttentionKernel(CudaKernel):
         needed, limit = self._shared_bytes(tile), self.device.shared_bytes_per_block
         return f"it needs {needed:,} bytes of shared memory, and a block has {limit:,}" if needed > limit else None
 
-    def _blocks(self, tile: Tile, rows: int) -> int:
-        return int(self._heads * ceil_div(rows, _WARP_ROWS * tile["x"]))
-
-    def _splits(self, tile: Tile) -> int:
-        seen = min(self._op.key_count, self._op.reach[0] + self._op.steps)
-        wanted = ceil_div(tile.get("waves", 0) * self.device.units * 4, self._blocks(tile, self._rows) * tile["x"])
-        return int(max(1, min(wanted, seen // max(_LEAST_SPLIT_KEYS, tile["y"]), _MOST_SPLITS)))
-
     def cost(self, tile: Tile) -> float:
         op, warps, splits, is_float = (
-            self._op,
+            self.op,
             tile["x"],
-            self._splits(tile),
+            self.splits(tile),
             self.case.precision.operands.itemsize == 4,
         )
-        sums = (self._padded + tile["y"]) // 2 if self._is_forward else min(self._padded, _WIDEST_PART) + tile["y"]
-        registers = sums + (100 if is_float else 56 if self._is_forward else 72)
+        sums = (self._padded + tile["y"]) // 2 if self.is_forward else min(self._padded, _WIDEST_PART) + tile["y"]
+        registers = sums + (100 if is_float else 56 if self.is_forward else 72)
         resident = min(
             self.device.shared_bytes_per_unit // (self._shared_bytes(tile) + 1024),
             2048 // (min(registers, 255) * warps),
         )
-        blocks = self._blocks(tile, self._rows) * splits
+        blocks = self.blocks(tile, self.rows) * splits
         together = min(max(resident, 1), ceil_div(blocks, self.device.units)) * warps
         # Each block reads all of its keys, whatever its rows, and wastes about half a step at each edge of the mask.
         each = (warps + 2) * (op.pairs / op.steps / splits + tile["y"] + 8 * warps / op.group) * (1 + 16 / tile["y"])
         waits = (1 + 4 / together) * (1.15 if tile["stages"] == 1 else 1) * (4 if registers > 255 else 1)
         return float(ceil_div(blocks, self.device.units) * each * waits)
 
-    def default_tile(self, given: Tile) -> Tile:
-        return self.cheapest(self.space() | {name: [value] for name, value in given.items()})
-
-    def workspace_bytes(self, tile: Tile) -> int:
-        """Each split's lse and results, or each row's mean of its shares' gradients."""
-        splits, rows = self._splits(tile), self._heads * self._rows
-        return 4 * rows * (splits * (1 + self._op.head_size) if splits > 1 else not self._is_forward)
-
     def calls(self, tile: Tile) -> list[Call]:
-        op, splits, rows = self._op, self._splits(tile), self._heads * self._rows
+        op, splits, rows = self.op, self.splits(tile), self.heads * self.rows
         head = op.head_size, self._padded, widest_vector(self.case, op.head_size)
-        mask = self._heads, op.group, op.steps, op.key_count, *op.reach
+        mask = self.heads, op.group, op.steps, op.key_count, *op.reach
         constants = AttentionConstants(
             self.case.dtype, *head, *mask, op.head_size**-0.5, tile["y"], tile["stages"], splits
         )
@@ -123,9 +145,9 @@ class AttentionKernel(CudaKernel):
         def call(source: str, grid: tuple[int, ...], *arguments: str | int) -> Call:
             return Call(Program(source, constants, 32 * tile["x"], 1, self._shared_bytes(tile)), grid, arguments)
 
-        blocks = self._blocks(tile, self._rows)
-        if not self._is_forward:
-            parts = (self._blocks(tile, op.key_count), 1 + (self._padded > _WIDEST_PART))
+        blocks = self.blocks(tile, self.rows)
+        if not self.is_forward:
+            parts = (self.blocks(tile, op.key_count), 1 + (self._padded > _WIDEST_PART))
             return [
                 call("attention_queries", (blocks,), "q", "k", "v", "y", "lse", "dy", 0, "dq"),
                 call("attention_keys", parts, "q", "k", "v", "lse", "dy", 0, "dk", "dv"),

@@ -10,7 +10,7 @@ from gpubench.backends import Kernel
 from gpubench.backends.cuda.program import Compiler, CudaKernel
 from gpubench.backends.registry import KernelMaker, kernels_in
 from gpubench.devices import DeviceInfo
-from gpubench.ops import PRECISIONS, Case
+from gpubench.ops import PLAIN_DTYPES, Case
 
 Choice = Callable[[Case], type[CudaKernel]]
 
@@ -30,11 +30,14 @@ def catalogue(
     replace: Callable[[type[CudaKernel], Case], type[CudaKernel]] = lambda kind, case: kind,
     follows: str | None = None,
 ) -> dict[str, KernelMaker]:
-    """`in_any_dtype` says that the backend's generic programs take every dtype. `replace` swaps in its own kernels."""
+    """A backend's KERNELS: each listed kernel whose program it has, bound to its compiler.
+
+    `in_any_dtype` says that the backend's generic programs take every dtype. `replace` swaps in its own kernels.
+    """
 
     @cache
     def own(kind: type[CudaKernel]) -> type[CudaKernel]:
-        dtypes = tuple(PRECISIONS) if in_any_dtype and kind.is_generic else kind.dtypes
+        dtypes = PLAIN_DTYPES if in_any_dtype and kind.is_generic else kind.dtypes
         members = {"__module__": package, "compiler": compiler, "dtypes": dtypes, "follows": follows}
         return type(kind.__name__, (kind,), members)
 

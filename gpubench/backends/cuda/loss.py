@@ -27,7 +27,7 @@ class LossConstants(NamedTuple):
     ahead: int = 0  # frames whose emissions are fetched at once
 
 
-class SoftmaxKernel(CudaKernel):
+class LossKernel(CudaKernel):
     """A block has x frames, and y threads that share each one's classes. It also does the gradient of CTC."""
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
@@ -56,9 +56,6 @@ class SoftmaxKernel(CudaKernel):
         )
         return max(warps / busy, 24) * each
 
-    def default_tile(self, given: Tile) -> Tile:
-        return self.cheapest(self.space() | {name: [value] for name, value in given.items()})
-
     def call(self, program: Program, blocks: int, *names: str | int) -> Call:
         known = self.case.tensors
         return Call(program, (blocks,), [name if isinstance(name, int) or name in known else None for name in names])
@@ -71,11 +68,11 @@ class SoftmaxKernel(CudaKernel):
         return [self.call(program, ceil_div(self.frames, tile["x"]), "x", "lengths", "labels", *names)]
 
 
-class SoftmaxLossKernel(SoftmaxKernel):
+class SoftmaxLossKernel(LossKernel):
     is_generic = True
 
 
-class CtcForward(SoftmaxKernel):
+class CtcForward(LossKernel):
     """After the softmax, a block runs one recursion of one sequence, fetching z frames' emissions at a time."""
 
     main_source = "ctc_recursion"
@@ -117,5 +114,5 @@ class CtcForward(SoftmaxKernel):
 
 KERNELS = {
     "softmax_loss": Listed("softmax", lambda case: SoftmaxLossKernel),
-    "ctc": Listed("ctc_recursion", lambda case: CtcForward if case.pass_ == "forward" else SoftmaxKernel),
+    "ctc": Listed("ctc_recursion", lambda case: CtcForward if case.pass_ == "forward" else LossKernel),
 }

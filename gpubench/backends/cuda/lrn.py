@@ -27,7 +27,7 @@ class LrnConstants(NamedTuple):
     dtype: str
 
 
-class GpuLrn(CudaKernel):
+class LrnKernel(CudaKernel):
     """A thread slides over y channels at x positions; z threads make a block."""
 
     follows_suite = is_generic = True
@@ -71,4 +71,4 @@ class GpuLrn(CudaKernel):
         return [Call(Program("lrn", c, tile["z"]), (ceil_div(self._threads(c), tile["z"]),), tensors)]
 
 
-KERNELS = {"lrn": Listed("lrn", lambda case: GpuLrn)}
+KERNELS = {"lrn": Listed("lrn", lambda case: LrnKernel)}

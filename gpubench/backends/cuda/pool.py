@@ -48,7 +48,7 @@ def _patch_axis(slide: Slide, patch: int, forward: bool) -> PatchAxis:
     return PatchAxis(slide.size, slide.outputs, slide.kernel, slide.stride, slide.before, patch, patches, reads)
 
 
-class GpuPool(CudaKernel):
+class PoolKernel(CudaKernel):
     """A thread writes x images of a y by y patch of pixels; z threads make a block."""
 
     follows_suite = is_generic = True
@@ -97,4 +97,4 @@ class GpuPool(CudaKernel):
         return [Call(Program("pool", c, tile["z"]), (ceil_div(self._threads(c), tile["z"]),), tensors)]
 
 
-KERNELS = dict.fromkeys(("max_pool", "avg_pool"), Listed("pool", lambda case: GpuPool))
+KERNELS = dict.fromkeys(("max_pool", "avg_pool"), Listed("pool", lambda case: PoolKernel))

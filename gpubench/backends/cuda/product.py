@@ -5,19 +5,20 @@ Geometry, limits and costs are written in array arithmetic, so they take one til
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from gpubench.backends import Tile
-from gpubench.backends.cuda.program import MAX_ELEMENTS, Call, CudaKernel, Program
-from gpubench.backends.lowering import lower
-from gpubench.backends.product import Access, Axis, View, ceil_div, round_up
+from gpubench.backends.cuda.program import MAX_ELEMENTS, Call, CudaKernel
+from gpubench.backends.cuda.reduce import reduce_call
+from gpubench.backends.cuda.turning import Turning
+from gpubench.backends.product import Access, Axis, Step, View, ceil_div, round_up
 from gpubench.backends.tiles import Each, TileTable
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case
 
-_REDUCE_THREADS = 256
 _LEAST_SPLIT_STEPS = 4
 _MOST_SPLITS = 1024
 
@@ -77,19 +78,25 @@ class ProductConstants(NamedTuple):
     out_dtype: str
 
 
-class ReduceConstants(NamedTuple):
-    dtype: str
-    vector: int
-    bias: bool
-    relu: bool
-
-
 class TiledProduct(CudaKernel):
+    """The workspace has any turned operands, and then the splits' partial outputs."""
+
+    first_split_adds_bias: ClassVar[bool] = False  # rather than the sum of the splits
+
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)
-        self.product = lower(case.op, case.pass_)
-        self.out_size = case.tensors[self.product.out.tensor].size
-        self.out_dtype = case.dtype_of(case.tensors[self.product.out.tensor]).name
+        self.widest = 16 // case.precision.operands.itemsize
+        self.turning = Turning.of(case, self.widest)
+        self.product = product = self.turning.product
+        out = case.tensors[product.out.tensor]
+        self.out_dtype = case.dtype_of(out, written=True).name
+        # Where the output's rows are unaligned, the partial outputs' are padded, so that those are stored in vectors.
+        is_padded = case.pass_ != "coefficient" and product.is_run(product.out, along_depth=False)
+        self._pitch = round_up(product.columns.size, 4) if is_padded else 0
+        self.out_size = out.size // product.columns.size * self._pitch or out.size  # of a partial output
+
+    def add_epilogue(self, bias: bool, relu: bool) -> None:
+        self.product = replace(self.product, bias="b" if bias else None, relu=relu)
 
     @abstractmethod
     def geometry(self, tile: Tiles) -> Geometry: ...
@@ -131,6 +138,10 @@ class TiledProduct(CudaKernel):
     def blocking(self, tile: Tile) -> Blocking:
         shape = Geometry(*map(int, self.geometry(tile)))
         return Blocking(shape, int(self.resident(shape)), *map(int, self.split(shape, tile["waves"])))
+
+    def tile_fill(self, tile: Tile) -> float:
+        shape = self.geometry(tile)
+        return self.product.fill(shape.block_rows, shape.block_columns)
 
     def impossible(self, tile: Tile) -> str | None:
         return next((reason for is_broken, reason in self.limits(tile) if is_broken), None)
@@ -182,9 +193,16 @@ class TiledProduct(CudaKernel):
         # Up to 256 threads can each have every register there is, so a misjudged count cannot spill.
         return tiles.tile(np.lexsort((costs[possible], self.geometry(tiles).threads > 256))[0])
 
-    def constants(self, shape: Geometry, splits: int, widest: int, fused: bool) -> ProductConstants:
-        """`fused` is whether the core itself applies the mask and sums the right operand."""
+    def constants(self, shape: Geometry, splits: int, fused: bool) -> ProductConstants:
+        """The core's constants for one blocking.
+
+        With `fused`, it applies the mask and sums the right operand itself.
+        """
         product, whole = self.product, splits == 1
+        out, out_access = product.out.view, product.access(product.out, 4)
+        if self._pitch and not whole:
+            steps = {"problem": Step(inner=product.rows.size * self._pitch), "depth": Step(inner=self._pitch)}
+            out, out_access = out._replace(**steps), Access(False, 4, False)  # type: ignore[arg-type]
         return ProductConstants(
             product.problems,
             product.rows,
@@ -192,13 +210,13 @@ class TiledProduct(CudaKernel):
             product.depth,
             product.left.view,
             product.right.view,
-            product.out.view,
-            product.access(product.left, widest),
-            product.access(product.right, widest),
-            product.access(product.out, 4),
+            out,
+            product.access(product.left, self.widest),
+            product.access(product.right, self.widest),
+            out_access,
             self.out_size,
             masked=fused and product.mask is not None,
-            bias=whole and product.bias is not None,
+            bias=(whole or self.first_split_adds_bias) and product.bias is not None,
             relu=whole and product.relu,
             sums=fused and product.sums is not None,
             phased=product.phased,
@@ -212,23 +230,24 @@ class TiledProduct(CudaKernel):
             out_dtype=self.out_dtype if whole else "float32",
         )
 
-    def parts_bytes(self, splits: int) -> int:
-        """The splits' partial outputs, which open the workspace."""
-        return round_up(4 * splits * self.out_size, 256) if splits > 1 else 0
+    def parts_end(self, splits: int) -> int:
+        return self.turning.end + (round_up(4 * splits * self.out_size, 256) if splits > 1 else 0)
+
+    def target(self, splits: int) -> str | int:
+        """What the core writes to."""
+        return self.turning.end if splits > 1 else self.product.out.tensor
 
     def around(self, core: Call, splits: int) -> list[Call]:
-        """The core's call, after any filling of the gaps that it leaves and before any sum of its splits."""
-        product = self.product
+        """The core's call, after any turning and filling of its gaps, and before any sum of its splits."""
+        product, turns = self.product, self.turning.calls
+        rows = product.problems.inner * product.rows.size if product.bias or self._pitch else 1
+        epilogue = None if self.first_split_adds_bias else product.bias, product.relu, rows
         if product.sparse_out:
-            return [self.reduce(None, product.out.tensor, 0, product.bias, product.relu), core]
-        return [core, self.reduce(0, product.out.tensor, splits, product.bias, product.relu)] if splits > 1 else [core]
-
-    def reduce(self, parts: int | None, out: str, splits: int, bias: str | None = None, relu: bool = False) -> Call:
-        tensor = self.case.tensors[out]
-        row = tensor.size // (self.product.problems.inner * self.product.rows.size) if bias else tensor.size
-        # Many splits of a small output are better spread over more threads.
-        vector = 4 if row % 4 == 0 and tensor.size >= 1024 * splits else 1
-        constants = ReduceConstants(self.case.dtype_of(tensor).name, vector, bias is not None, relu)
-        grid = (ceil_div(tensor.size, vector * _REDUCE_THREADS),)
-        counts = np.uint32(tensor.size), np.uint32(splits), np.uint32(row)
-        return Call(Program("reduce", constants, _REDUCE_THREADS), grid, (parts, bias, out, *counts))
+            return [*turns, reduce_call(self.case, None, product.out.tensor, 0, *epilogue), core]
+        if splits == 1:
+            return [*turns, core]
+        return [
+            *turns,
+            core,
+            reduce_call(self.case, self.turning.end, product.out.tensor, splits, *epilogue, self._pitch),
+        ]

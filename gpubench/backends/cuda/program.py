@@ -1,6 +1,7 @@
 """From a kernel's source and constants to a cubin, and from a cubin to a launch."""
 
 import json
+import math
 import os
 import re
 import warnings
@@ -22,7 +23,7 @@ from gpubench.files import cache_dir, cache_trouble, digest, write_atomically
 # Offsets are 32-bit, and a tile may reach a little past a tensor's end.
 MAX_ELEMENTS = 2**31 - 2**20
 STATIC_SHARED_BYTES = 48 * 1024
-_HELPERS = ("mask", "reduce", "attention_merge")
+_HELPERS = ("mask", "turn", "reduce", "attention_merge", "masked_rows")
 
 
 class Program(NamedTuple):
@@ -47,6 +48,7 @@ class Cubin:
     entry: str
     code: bytes
     resources: Resources
+    shared_bytes: int = 0  # dynamic, where the compiler decides it and not the program
 
 
 Compiler = Callable[[Program, int], Cubin]
@@ -91,9 +93,10 @@ def _cubin(compiler: Compiler, program: Program, sm: int, key: str) -> Cubin:
         header, _, code = _cubin_path(key).read_bytes().partition(b"\n")
         facts = json.loads(header)
         if facts["digest"] == digest(code.hex()):
-            return Cubin(facts["entry"], code, Resources(**facts["resources"]))
+            return Cubin(facts["entry"], code, Resources(**facts["resources"]), facts["shared_bytes"])
     cubin = compile_unspilled(compiler, program, sm)
-    facts = {"entry": cubin.entry, "resources": asdict(cubin.resources), "digest": digest(cubin.code.hex())}
+    facts = {"entry": cubin.entry, "resources": asdict(cubin.resources), "shared_bytes": cubin.shared_bytes}
+    facts["digest"] = digest(cubin.code.hex())
     try:
         write_atomically(_cubin_path(key), json.dumps(facts).encode() + b"\n" + cubin.code)
     except OSError as error:
@@ -125,6 +128,9 @@ class CudaKernel(Kernel):
     def calls(self, tile: Tile) -> list[Call]:
         raise NotImplementedError
 
+    def default_tile(self, given: Tile) -> Tile:
+        return self.cheapest(self.space() | {name: [value] for name, value in given.items()})
+
     def untimed_calls(self) -> list[Call]:
         """Those that only a check needs."""
         return []
@@ -152,6 +158,13 @@ class CudaKernel(Kernel):
     def cubin(self, program: Program) -> Cubin:
         return _cubin(*self._recipe(program))
 
+    def shared_bytes(self, program: Program) -> int:
+        """The dynamic shared memory of a launch."""
+        needed, limit = program.shared_bytes or self.cubin(program).shared_bytes, self.device.shared_bytes_per_block
+        if needed > limit:
+            raise ValueError(f"the tile needs {needed:,} bytes of shared memory, and a block has {limit:,}")
+        return needed
+
     def compile(self, tile: Tile) -> None:
         for program in self._programs(tile):
             self.cubin(program)
@@ -170,29 +183,35 @@ class CudaKernel(Kernel):
                 return np.uint64(buffers["workspace"].data.ptr + value)
             return np.uint64(0) if value is None else value
 
-        loaded = cache(lambda program: load(self.cubin(program), program.shared_bytes))
+        loaded = cache(lambda program: load(self.cubin(program), self.shared_bytes(program)))
 
         def launcher(calls: list[Call]) -> Callable[..., None]:
-            queue = [(loaded(call.program), call, tuple(map(argument, call.arguments))) for call in calls]
+            queue = [
+                (loaded(one), call.grid, (one.threads,), tuple(map(argument, call.arguments)), self.shared_bytes(one))
+                for call in calls
+                for one in [call.program]
+            ]
 
             def run(stream: Any = None) -> None:
-                for function, call, arguments in queue:
-                    function(call.grid, (call.program.threads,), arguments, call.program.shared_bytes, stream)
+                for function, *settings in queue:
+                    function(*settings, stream)
 
             return run
 
         calls, untimed = self.calls(tile), self.untimed_calls()
-        programs = [call.program for call in reversed(calls) if call.program.source not in _HELPERS]
-        main = next(program for program in programs if self.main_source in (None, program.source))
-        return Launch(launcher(calls), launcher(untimed) if untimed else None, usage=self._usage(loaded(main), main))
+        cores = [call for call in reversed(calls) if call.program.source not in _HELPERS]
+        main = next(call for call in cores if self.main_source in (None, call.program.source))
+        usage = self._usage(loaded(main.program), main.program) | {"blocks": math.prod(main.grid)}
+        return Launch(launcher(calls), launcher(untimed) if untimed else None, usage=usage)
 
     def _usage(self, function: Any, program: Program) -> dict[str, Any]:
         import cupy
 
         usage = asdict(self.cubin(program).resources)
-        usage["shared_bytes"] += program.shared_bytes
+        usage["shared_bytes"] += self.shared_bytes(program)
         blocks = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-            function.ptr, program.threads, program.shared_bytes
+            function.ptr, program.threads, self.shared_bytes(program)
         )
         warps = blocks * -(-program.threads // 32)
-        return usage | {"threads": program.threads, "occupancy": 32 * warps / self.device.threads_per_unit}
+        occupancy = 32 * warps / self.device.threads_per_unit
+        return usage | {"threads": program.threads, "occupancy": occupancy, "resident_blocks": blocks}

@@ -108,9 +108,6 @@ class RowwiseKernel(CudaKernel):
         shares = self.workspace_bytes(tile) / self.case.bytes
         return float((each + 2) * tile["x"] * (reads + 2 * shares) * (1 + tile["z"] / 4096) / busy**0.5)
 
-    def default_tile(self, given: Tile) -> Tile:
-        return self.cheapest(self.space() | {name: [value] for name, value in given.items()})
-
     def _shares(self, tile: Tile) -> int:
         """The rows of dw's shares, and of db's."""
         return self._blocks(tile) * tile["z"] // tile["x"]
@@ -173,9 +170,6 @@ class SegmentKernel(CudaKernel):
         in_a_row = plan.blocks * plan.shape.group / plan.shape.number
         each = tile["z"] * (tile["x"] + 1) * (1 + tile["z"] / 2048) + in_a_row
         return float(max(plan.blocks, 2 * self.device.units) * each)
-
-    def default_tile(self, given: Tile) -> Tile:
-        return self.cheapest(self.space() | {name: [value] for name, value in given.items()})
 
     def workspace_bytes(self, tile: Tile) -> int:
         return 8 * self._plan(tile).blocks

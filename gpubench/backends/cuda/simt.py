@@ -7,6 +7,7 @@ import numpy as np
 from gpubench.backends import Tile
 from gpubench.backends.cuda.product import Geometry, TiledProduct, Tiles
 from gpubench.backends.cuda.program import STATIC_SHARED_BYTES, Call, Program
+from gpubench.backends.cuda.reduce import reduce_call
 from gpubench.backends.product import Access, ceil_div, round_up
 from gpubench.backends.tiles import Each
 from gpubench.devices import DeviceInfo
@@ -96,16 +97,15 @@ class SimtProduct(TiledProduct):
     def workspace_bytes(self, tile: Tile) -> int:
         splits = self.blocking(tile).splits
         sums = 4 * splits * self.case.tensors[self.product.sums].size if self.product.sums and splits > 1 else 0
-        return self.parts_bytes(splits) + sums
+        return self.parts_end(splits) + sums
 
     def calls(self, tile: Tile) -> list[Call]:
         product, (shape, resident, splits, depth) = self.product, self.blocking(tile)
-        program = Program("simt", self.constants(shape, splits, 4, fused=True), shape.threads, resident)
-        results = (0, self.parts_bytes(splits)) if splits > 1 else (product.out.tensor, product.sums)
-        operands = product.left.tensor, product.right.tensor, product.mask, product.bias
-        calls = self.around(
-            Call(program, (self.blocks(shape), splits), (*operands, *results, np.uint32(depth))), splits
-        )
+        program = Program("simt", self.constants(shape, splits, fused=True), shape.threads, resident)
+        sums = self.parts_end(splits) if splits > 1 else product.sums
+        operands = [self.turning.argument(side.tensor) for side in (product.left, product.right)]
+        arguments = *operands, product.mask, product.bias, self.target(splits), sums, np.uint32(depth)
+        calls = self.around(Call(program, (self.blocks(shape), splits), arguments), splits)
         if product.sums and splits > 1:
-            calls.append(self.reduce(self.parts_bytes(splits), product.sums, splits))
+            calls.append(reduce_call(self.case, self.parts_end(splits), product.sums, splits))
         return calls

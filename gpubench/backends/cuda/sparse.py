@@ -70,9 +70,6 @@ class SparseRowsKernel(CudaKernel):
         serial = 1 if self.is_forward else tile["y"]
         return max(warps, 16 * self.device.units) * serial * (along + across + 8) * (1 + 16 / threads + threads / 4096)
 
-    def default_tile(self, given: Tile) -> Tile:
-        return self.cheapest(self.space() | {name: [value] for name, value in given.items()})
-
     def calls(self, tile: Tile) -> list[Call]:
         s, known = self.sparse, self.case.tensors
         flags = s.starts is not None, s.transposed, s.bias, s.relu

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpubench.backends import Kernel, Tile, kernel_for
 from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.elementwise import element_call
+from gpubench.backends.cuda.grouped import GroupedKernel
 from gpubench.backends.cuda.product import TiledProduct
 from gpubench.backends.cuda.program import Call, CudaKernel
 from gpubench.backends.cuda.rowwise import SegmentPlan
@@ -16,13 +17,13 @@ class TransposedKernel(Transposed, CudaKernel):
     """The forward pass's bias and ReLU are the product's own epilogue."""
 
     is_generic = True
-    mirror: TiledProduct
+    mirror: TiledProduct | GroupedKernel
 
     def kernel_of(self, case: Case) -> Kernel:
         mirror = kernel_for(type(self).__module__.rpartition(".")[2], case, self.device)
-        assert isinstance(mirror, TiledProduct)
+        assert isinstance(mirror, TiledProduct | GroupedKernel)
         if self.case.pass_ == "forward":
-            mirror.product = replace(mirror.product, bias="b" if self.op.bias else None, relu=self.op.relu)
+            mirror.add_epilogue(self.op.bias, self.op.relu)
         return mirror
 
     def _summing(self) -> SegmentPlan | None:

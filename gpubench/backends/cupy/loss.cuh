@@ -21,7 +21,7 @@ inline bool is_live(unsigned frame, const int* lengths) {
   return !C.padded || frame / C.batch < lengths[frame % C.batch];
 }
 
-// Of whole numbers up to 127. Under -126 it is zero.
+// 2 to the power of a whole number up to 127. Under -126 it is zero.
 inline float power_of_two(float power) { return __int_as_float((int(fmaxf(power, -127.f)) + 127) << 23); }
 
 inline unsigned history_at(bool is_alpha, unsigned sequence, unsigned t) {

@@ -2,10 +2,10 @@
 // dy is [rows][length]. A block owns a chunk of one row, and writes its sum to sums[chunk][row].
 #include "element.cuh"
 
-struct Constants { DType dtype; int vector; bool masked, sums; };
+struct Constants { DType dtype; int vector; bool masked, sums, copies; };
 constexpr Constants C = CONSTANTS;
 using T = Element<C.dtype>;
-constexpr int LOADS = 8;  // a thread; mirrors tensor.py
+constexpr int LOADS = 8;  // a thread; mirrors masking.py
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     mask(const T* __restrict__ dy, const T* __restrict__ y, T* __restrict__ masked, float* __restrict__ sums,
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (C.masked) values[i] = outputs[i] > 0.f ? values[i] : 0.f;
       total += values[i];
     }
-    if (C.masked && within < length) store<C.vector>(masked + at, values);
+    if (C.copies && within < length) store<C.vector>(masked + at, values);
   }
   if constexpr (C.sums) {
     __shared__ float totals[THREADS / 32];

@@ -131,6 +131,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_UNIT)
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
 
+  // Where no vector of the output is aligned, a warp turns eight rows at a time in shared memory, and stores along them.
+  constexpr int LINE = C.worker_columns + 8;
+  if constexpr (C.out_access.vector == 1 && THREADS / 32 * 8 * LINE * sizeof(float) <= C.stages * STAGE * sizeof(In)) {
+    float* lines = reinterpret_cast<float*>(tiles) + warp * 8 * LINE;
+#pragma unroll
+    for (int i = 0; i < 2 * DOWN; i++) {
+      __syncthreads();
+#pragma unroll
+      for (int j = 0; j < 2 * ACROSS; j++)
+        store<2>(lines + lane / 4 * LINE + 8 * j + lane % 4 * 2, results[i / 2][j / 2][j % 2] + i % 2 * 2);
+      __syncthreads();
+#pragma unroll 1
+      for (unsigned j = lane; j < C.worker_columns; j += 32) {
+        const Columns<1> columns(block, column + j);
+#pragma unroll
+        for (int r = 0; r < 8; r++) columns.write(block, row + 8 * i + r, lines + r * LINE + j, bias, out);
+      }
+    }
+    return;
+  }
+
   // A thread holds two columns of each half of a fragment. Neighbours swap, so that each stores four in a row.
   const bool odd = lane % 2;
 #pragma unroll

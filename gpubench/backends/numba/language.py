@@ -21,7 +21,7 @@ from numba import cuda
 if getattr(cuda, "implementation", None) != "NVIDIA":
     raise ImportError("numba-cuda is not installed")
 
-from numba.cuda import dispatcher, libdevice, types
+from numba.cuda import cgutils, dispatcher, libdevice, types
 from numba.cuda.extending import intrinsic, register_jitable
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "targeting",
     "types",
     "u32",
+    "unrolled",
 ]
 
 f32, i32, u32 = types.float32, types.int32, types.uint32
@@ -46,6 +47,29 @@ FLOATS, INTEGERS = types.CPointer(f32), types.CPointer(i32)
 
 # Local arrays stay in registers only if every function that sees them is inlined.
 inline = register_jitable(forceinline=True)
+
+
+def unrolled(function: Any, constants: list[Any]) -> Any:
+    """A device function that calls function(constant, *its arguments) for each constant, with no loop.
+
+    numba has no unroll pragma, and an array stays in registers only if every index into it is a constant.
+    """
+
+    @intrinsic
+    def each(typing: Any, *arguments: Any) -> Any:
+        kinds = types.StarArgTuple.from_types(arguments)
+        callee = typing.resolve_value_type(function)
+        first = types.UniTuple(types.int64, len(constants[0])) if isinstance(constants[0], tuple) else types.int64
+        signature = typing.resolve_function_type(callee, (first, *arguments), {})
+
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+            values, call = cgutils.unpack_tuple(builder, args[0]), context.get_function(callee, signature)
+            for constant in constants:
+                call(builder, [context.get_constant_generic(builder, first, constant), *values])
+
+        return types.void(kinds), emit
+
+    return each
 
 
 @contextmanager

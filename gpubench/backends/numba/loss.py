@@ -16,7 +16,7 @@ NEVER = -1e30  # the exponent of a probability of zero
 
 @inline
 def power_of_two(power: Any) -> Any:
-    """Of whole numbers up to 127. Under -126 it is zero."""
+    """2 to the power of a whole number up to 127. Under -126 it is zero."""
     return libdevice.int_as_float(i32((i32(libdevice.fmaxf(power, f32(-127))) + 127) << 23))
 
 
