@@ -8,11 +8,13 @@ HISTORY ?= results/nightly
 REPORTS ?= build/nightly
 # A command that runs a program on a simulated GPU. The gpu tests use it where it exists and no GPU does.
 SIMGPU  ?= ../shared/simgpu/run
+MODELS  ?= t4 rtx4090 h100
 
+COMMA    := ,
 BIN      := $(VENV)/bin
 CUDA     := $(shell $(PYTHON) -I gpubench/devices/driver.py)
 GPU_RUN  := $(if $(CUDA),,$(wildcard $(SIMGPU)))
-GPU_DEPS := $(VENV)/.$(or $(CUDA),cuda13) $(VENV)/.sass
+GPU_DEPS := $(VENV)/.$(or $(CUDA),cuda13) $(VENV)/.sass $(VENV)/.triton
 # The releases of PyTorch that are built for each extra's CUDA.
 TORCH    ?= $(if $(filter cuda12,$(CUDA)),"torch<2.11","torch>=2.11")
 PYTEST   := $(BIN)/python -m pytest -q
@@ -32,8 +34,11 @@ else
 	@$(MAKE) --no-print-directory test-gpu
 endif
 
+# The simulator is an A100 unless it is told otherwise. The tests marked every_gpu run on its other models too.
 test-gpu: $(VENV)/.test $(GPU_DEPS)
 	$(GPU_RUN) $(PYTEST) -n auto --maxprocesses 8 -m gpu --require-gpu $(ARGS)
+	$(foreach model,$(if $(GPU_RUN),$(MODELS)),SIMGPU_DEVICE=$(model) SIMGPU_FULL_SIZE=1 SIMGPU_TRUNCATE_MMA=1 \
+		$(GPU_RUN) $(PYTEST) -n auto --maxprocesses 8 -m every_gpu --require-gpu &&) true
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -43,11 +48,12 @@ lint: $(VENV)/.lint
 
 # PyTorch's CUDA wheels hold the toolkit's at their own versions, so it gets an environment of its own.
 bench: $(BENCH)/.ready
-	$(BENCH)/bin/python -m benchmarks.vendor $(SUITE) $(ARGS)
+	$(BENCH)/bin/python -m benchmarks.vendor $(SUITE) $(ARGS); first=$$?; \
+		$(BENCH)/bin/python -m benchmarks.shapes $(ARGS) && exit $$first
 
 $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/python -m pip install -q -e ".$(if $(CUDA),[$(CUDA)])" $(TORCH)
+	$(BENCH)/bin/python -m pip install -q -e ".$(if $(CUDA),[$(CUDA)$(COMMA)triton])" $(TORCH)
 	@touch $@
 
 # Runs the suite into HISTORY, writes the reports to REPORTS, and fails if the gate does.
@@ -57,7 +63,7 @@ nightly: $(VENV)/.$(or $(CUDA),base)
 ab: $(VENV)/.$(or $(CUDA),base)
 	$(BIN)/gpubench ab "$(SUITE)" $(ARGS)
 
-# Installs nothing. STEPS chooses among: doctor tests run tensor-cores pytorch energy ncu sanitizer
+# Installs nothing. STEPS chooses among: doctor tests run tensor-cores pytorch health energy ncu sanitizer
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(STEPS) --suite $(SUITE) \
 		$(if $(wildcard $(BENCH)/.ready),--torch-python $(BENCH)/bin/python) $(ARGS)

@@ -13,6 +13,7 @@ from gpubench.cli.app import exit_code_of
 from gpubench.devices.driver import query_driver
 
 ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("GPUBENCH_TEST_DATA") or ROOT.parent / "shared" / "data")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(config, items):
 def some(usual, *values):
     """Parameters that are tested every time if `usual`, and otherwise only with --thorough."""
     return pytest.param(*values, marks=() if usual else pytest.mark.thorough)
+
+
+def public(name):
+    """A file of public data, without which the test is skipped."""
+    return DATA / name if (DATA / name).exists() else pytest.skip(f"needs {name} in GPUBENCH_TEST_DATA")
 
 
 def pytest_runtest_setup(item):
@@ -69,7 +75,7 @@ def workdir(tmp_path, monkeypatch):
     return tmp_path
 
 
-# These change nothing in their process, so they need none of their own, which would take seconds to start.
+# These, and a refused run, change nothing in their process. So they need none of their own, which takes seconds.
 ONLY_READ = ("accept", "compare", "gate", "history", "report", "show", "init", "suites")
 
 
@@ -83,7 +89,8 @@ def in_this_process(words):
 def cli(workdir):
     def run(*arguments, code=0, **environment):
         words = list(map(str, arguments))
-        if words[0] in ONLY_READ and not environment and not {"--plugin", "--confirm"} & {*words}:
+        is_refused = code == 2 and words[0] in ("run", "verify", "profile")
+        if (words[0] in ONLY_READ or is_refused) and not environment and not {"--plugin", "--confirm"} & {*words}:
             done = in_this_process(words)
         else:
             command = [sys.executable, "-m", "gpubench", *words]

@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass, field, replace
 
 from gpubench.backends import Kernel, Tile
-from gpubench.measure.bench import Bench, Warmed
-from gpubench.measure.check import Verdict, bounds_for
+from gpubench.measure.bench import Bench, BoundTile
+from gpubench.measure.check import Ruling, bounds_for
 from gpubench.measure.reference import INTEGER, SEEDED, Dataset
 from gpubench.ops import Op
 from gpubench.ops.bounds import Bounds
@@ -42,8 +42,8 @@ _ROUNDS_MORE = (
 
 @dataclass(frozen=True)
 class Checked:
-    verdict: Verdict  # on the seeded data, with the first failure on any
-    bound: Warmed
+    verdict: Ruling  # on the seeded data, with the first failure on any
+    bound: BoundTile
     exact: str = "none"  # passed, failed, skipped (an inexact algorithm) or none (the op has no exact check)
     inexact: bool = False  # held to the wider bounds
     metrics: dict[str, float] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Audit:
         # In 16 bits a library rounds partial sums, and gives the weights' gradient in 16 bits too.
         rounds_more = self._kernel.is_library and bench.case.precision.output.roundoff > 0
         self._inexact = self._kernel.inexact or rounds_more
-        self._verdict: Verdict | None = None
+        self._verdict: Ruling | None = None
         # Where launches are dear, the checks that take many of them run on a small case of the same kind.
         self.miniature = self._kernel.miniature()
 
@@ -117,7 +117,7 @@ class Audit:
     def _bounds(self) -> Bounds:
         return kernel_bounds(self._kernel, self._inexact)
 
-    def _moved_to(self, dataset: Dataset, bound: Warmed) -> Warmed:
+    def _moved_to(self, dataset: Dataset, bound: BoundTile) -> BoundTile:
         """The same launch on other inputs, unless the kernel may keep some, and so has to be bound to each set."""
         if self._kernel.constant:
             return self._bench.bind(self._tile, dataset, blind=True)
@@ -166,11 +166,11 @@ class Audit:
             self._fail(f"on {dataset.name}, {failure}", bound)
         return not failure
 
-    def _fail(self, failure: str, bound: Warmed) -> None:
+    def _fail(self, failure: str, bound: BoundTile) -> None:
         advice = self._advice(bound) if self._bench.loaded else None
         self.failure = f"{failure}. {advice}" if advice else failure
 
-    def _advice(self, bound: Warmed) -> str | None:
+    def _advice(self, bound: BoundTile) -> str | None:
         """What further launches show of a failure's cause. They leave the data that failed loaded."""
         bench, dataset = self._bench, self._bench.loaded
         assert dataset is not None

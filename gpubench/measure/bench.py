@@ -8,14 +8,14 @@ import numpy as np
 from gpubench.backends import Buffers, Kernel, Tile
 from gpubench.devices import Device
 from gpubench.measure.buffers import GUARD_BYTES, Buffer, TensorBuffer
-from gpubench.measure.check import Verdict
+from gpubench.measure.check import Ruling
 from gpubench.measure.examiner import Examiner
 from gpubench.measure.reference import SEEDED, Dataset, Reference
 from gpubench.measure.timing import Timer
 from gpubench.ops import Arrays
 from gpubench.ops.bounds import Bounds
 
-__all__ = ["Bench", "Reference", "Warmed", "device_bytes"]
+__all__ = ["Bench", "BoundTile", "Reference", "device_bytes"]
 
 
 def device_bytes(kernel: Kernel, tile: Tile) -> int:
@@ -25,7 +25,7 @@ def device_bytes(kernel: Kernel, tile: Tile) -> int:
 
 
 @dataclass(frozen=True)
-class Warmed:
+class BoundTile:
     """A tile that has been bound to the buffers and has run once."""
 
     tile: Tile
@@ -50,7 +50,7 @@ class Bench:
         self._updated = [self._buffers[name] for name in inputs.keys() & outputs.keys()]
         self._examiner = Examiner(device, reference, inputs, outputs)
 
-    def bind(self, tile: Tile, dataset: Dataset = SEEDED, blind: bool = False) -> Warmed:
+    def bind(self, tile: Tile, dataset: Dataset = SEEDED, blind: bool = False) -> BoundTile:
         """Loads the data, and warms the tile up on it.
 
         If `blind`, the kernel binds and warms up on zeros in place of every real input that it has not declared
@@ -70,31 +70,35 @@ class Bench:
         launch(self.device.stream)
         self.device.synchronize()
         first_launch_s = time.perf_counter() - began
-        bound = Warmed(tile, Timer(self.device, launch, self._flush, self._restore), workspace, arrays, first_launch_s)
+        bound = BoundTile(
+            tile, Timer(self.device, launch, self._flush, self._restore), workspace, arrays, first_launch_s
+        )
         if blind:
             self.switch(bound, dataset)
         return bound
 
-    def switch(self, bound: Warmed, dataset: Dataset) -> None:
+    def switch(self, bound: BoundTile, dataset: Dataset) -> None:
         """Changes the inputs in place under a bound launch, and poisons its outputs."""
         self._load(dataset)
         if bound.timer.launch.refresh:
             bound.timer.launch.refresh()
         self._poison(bound.workspace)
 
-    def launch(self, bound: Warmed, label: str = "check") -> None:
+    def launch(self, bound: BoundTile, label: str = "check") -> None:
         """Runs once, as it does when timed, on poisoned outputs. A profiler finds the launch under `label`."""
         self._poison(bound.workspace)
         with self.device.named_range(label):
             bound.timer.replay()
             self.device.synchronize()
 
-    def launch_directly(self, bound: Warmed) -> None:
-        """Not through its graph."""
+    def launch_directly(self, bound: BoundTile) -> None:
+        """Runs once on poisoned outputs, without its CUDA graph."""
         self._poison(bound.workspace)
         bound.timer.launch(self.device.stream)
 
-    def inspect(self, bound: Warmed, bounds: Bounds, inputs_too: bool = True, for_later_runs: bool = False) -> Verdict:
+    def inspect(
+        self, bound: BoundTile, bounds: Bounds, inputs_too: bool = True, for_later_runs: bool = False
+    ) -> Ruling:
         """Judges the outputs of the latest launch."""
         assert self.loaded is not None
         if bound.timer.launch.collect:
@@ -115,7 +119,7 @@ class Bench:
             self.loaded = dataset
 
     def _load_only(self, dataset: Dataset, names: list[str]) -> None:
-        """The other inputs become zeros."""
+        """Loads the named inputs, and fills the others with zeros."""
         self._examiner.forget()
         self.loaded, inputs = None, self.reference.inputs(dataset) if names else {}
         for name in self.kernel.inputs:
@@ -130,7 +134,7 @@ class Bench:
             buffer.poison()
         self.device.synchronize()
 
-    def _trespass(self, bound: Warmed, inputs_too: bool) -> str | None:
+    def _trespass(self, bound: BoundTile, inputs_too: bool) -> str | None:
         for name, buffer in (self._buffers | {"its workspace": bound.workspace}).items():
             if side := buffer.breach():
                 return f"the kernel wrote outside {name}, just {side} it"

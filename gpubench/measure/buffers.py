@@ -15,7 +15,7 @@ _FENCE = 0x4B
 
 
 class Buffer:
-    """An input's guards are NaN, so that reading them spoils the result."""
+    """An array between two guard bands. An input's guards are NaN, so that reading them spoils the result."""
 
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype, is_input: bool = False) -> None:
         self._device, self._shape, self._dtype = device, shape, dtype
@@ -59,15 +59,16 @@ class TensorBuffer(Buffer):
     ) -> None:
         shape = batch_last_shape(tensor) if batch_last else tensor.shape
         super().__init__(device, shape, case.storage(tensor, is_written), is_input=not is_written)
-        self.tensor, self.batch_last = tensor, batch_last
+        self.tensor, self.batch_last, self._format = tensor, batch_last, case.dtype_of(tensor, is_written)
         # What a tensor that is updated in place held at first.
         self._original = device.allocate(self._bytes.size) if is_read and is_written else None
 
     def set(self, values: np.ndarray | None) -> None:
-        """None stands for zeros."""
+        """Loads values given in PyTorch's layout, or zeros if None."""
         if values is None:
             self._device.fill(self._bytes, 0)
         else:
+            values = values / self._format.scale(values) if self._format.scaled_to else values
             with self._device.filling(self._bytes) as raw:
                 self._lay_out(values, raw.view(self._dtype).reshape(self._shape))
             self.loaded_digest = self.digest()
@@ -95,7 +96,7 @@ class TensorBuffer(Buffer):
             target[...] = values.reshape(self._shape)
 
     def values(self) -> np.ndarray:
-        """On a CPU this may be the buffer's own memory."""
+        """The contents in PyTorch's layout. On a CPU this may be the buffer's own memory."""
         values = from_batch_last(self.tensor, self.read()) if self.batch_last else self.read()
         if self.tensor.touched:
             values = np.where(values.view(np.int32) == -1, np.float32(0), values)  # still poisoned

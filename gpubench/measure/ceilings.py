@@ -1,17 +1,17 @@
 """Measures what a device can reach at best, for the roofline, and the least time that it can report."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 
 from gpubench.backends import Launch
-from gpubench.backends.registry import ceilings_package
+from gpubench.backends.registry import ceilings_packages
 from gpubench.devices import Device
 from gpubench.measure.stopping import Stopping
 from gpubench.measure.timing import Timer, measure
 
 _LONG_ENOUGH_MS = {"cuda": 2.0, "cpu": 20.0}
-_PATIENCE_S = 0.1
+_PATIENCE_S = 0.2
 _FLOOR = Stopping(10, 50, seconds=0.1, precision=0.01)
 
 
@@ -21,22 +21,32 @@ def _best_ms(device: Device, launch: Launch, stopping: Stopping) -> float:
     return min(measure([Timer(device, launch, flush=False)], stopping)[0].samples_ms)
 
 
+def _rate(device: Device, probe: tuple[Launch, int]) -> float:
+    return probe[1] / _best_ms(device, probe[0], Stopping(2, 100, 0.5, precision=-1)) / 1e6
+
+
+def _long_enough(
+    device: Device, make: Callable[..., tuple[Launch, int] | None], dtype: str
+) -> tuple[Launch, int] | None:
+    turns = 16
+    while probe := make(device, dtype, turns):
+        probe[0](device.stream)  # a library's first call loads it
+        began = time.perf_counter()
+        is_long = _best_ms(device, probe[0], Stopping(1, 1)) >= _LONG_ENOUGH_MS[device.info.kind]
+        if is_long or time.perf_counter() - began > _PATIENCE_S:
+            return probe
+        turns *= 4
+    return None
+
+
 def measure_ceilings(device: Device, names: Iterable[str]) -> dict[str, float]:
-    """GB/s for "copy", and GFLOP/s for a dtype. One that cannot be measured on this device is left out."""
-    probes = import_module(f"{ceilings_package(device.info.kind)}.ceilings")
-    found = {}
+    """GB/s for "copy", and for a dtype the GFLOP/s of its best probe. One that has none on this device is left out."""
+    modules, found = [import_module(f"{package}.ceilings") for package in ceilings_packages(device.info.kind)], {}
     for name in names:
-        turns = 16
-        probe = probes.copy_probe(device) if name == "copy" else probes.arithmetic_probe(device, name, turns)
-        while probe and name != "copy":
-            began = time.perf_counter()
-            long_enough = _best_ms(device, probe[0], Stopping(1, 1)) >= _LONG_ENOUGH_MS[device.info.kind]
-            if long_enough or time.perf_counter() - began > 4 * _PATIENCE_S:
-                break
-            turns *= 4
-            probe = probes.arithmetic_probe(device, name, turns)
-        if probe:
-            found[name] = probe[1] / _best_ms(device, probe[0], Stopping(2, 100, 0.5, precision=-1)) / 1e6
+        arithmetic = (_long_enough(device, make, name) for module in modules for make in module.ARITHMETIC_PROBES)
+        probes = [modules[0].copy_probe(device)] if name == "copy" else arithmetic
+        if rates := [_rate(device, probe) for probe in probes if probe]:
+            found[name] = max(rates)
     return found
 
 

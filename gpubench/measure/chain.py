@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpubench.measure.data import seeded
+from gpubench.measure.data import seeded, with_scales
 from gpubench.ops import Arrays, Case
 
 
@@ -23,7 +23,7 @@ class Chain:
             if place in arrived and name in tensors:
                 known[name] = arrived.pop(place).reshape(tensors[name].shape)
         known |= seeded(case, [name for name in case.inputs if name not in known])
-        return dict(known)
+        return with_scales(case, known)
 
     def record(self, place: int, case: Case, outputs: Arrays) -> None:
         """A tf32 kernel gives float32, and its neighbour gets that rounded to tf32, as its own seeded inputs are."""

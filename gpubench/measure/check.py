@@ -14,7 +14,7 @@ _CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ruling:
     error: float
     rms_error: float
     bounds: Bounds
@@ -30,7 +30,7 @@ def is_within(error: float, rms_error: float, elements: int, bounds: Bounds) -> 
     return error <= bounds.worst and rms_error <= bounds.rms * (1 + 3 / math.sqrt(elements))
 
 
-def check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
+def check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Ruling:
     """Real-valued data is held to the bounds, and integer data to equality."""
     verdict = _check(case, outputs, data, bounds)
     if verdict.failure and (instead := case.op.alternatives(case.pass_, data.inputs, outputs, data.expected)):
@@ -38,10 +38,10 @@ def check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
     return verdict
 
 
-def _check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
+def _check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Ruling:
     if data.magnitudes is None:
         failures = (_unequal(name, outputs[name], data.expected[name]) for name in outputs)
-        return Verdict(0.0, 0.0, Bounds(0.0), next(filter(None, failures), None))
+        return Ruling(0.0, 0.0, Bounds(0.0), next(filter(None, failures), None))
     verdicts = [
         _within(
             name,
@@ -52,12 +52,12 @@ def _check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Verdict:
             bounds,
         )
         if not tensor.is_integer
-        else Verdict(0.0, 0.0, bounds, _unequal(name, outputs[name], data.expected[name]))
+        else Ruling(0.0, 0.0, bounds, _unequal(name, outputs[name], data.expected[name]))
         for name, tensor in case.outputs.items()
         if name in outputs
     ]
     failure = next((verdict.failure for verdict in verdicts if verdict.failure), None)
-    return Verdict(max(v.error for v in verdicts), max(v.rms_error for v in verdicts), bounds, failure)
+    return Ruling(max(v.error for v in verdicts), max(v.rms_error for v in verdicts), bounds, failure)
 
 
 def _describe(name: str, got: np.ndarray, expected: np.ndarray, count: int, worst: int, how: str) -> str:
@@ -80,7 +80,7 @@ def _unequal(name: str, got: np.ndarray, expected: np.ndarray) -> str | None:
 
 def _within(
     name: str, got: np.ndarray, expected: np.ndarray, magnitude: np.ndarray, dtype: DType, bounds: Bounds
-) -> Verdict:
+) -> Ruling:
     flat, wanted, scale = got.reshape(-1), expected.reshape(-1), magnitude.reshape(-1)
     if bounds.is_normwise:
         scale = np.maximum(scale, scale.mean(dtype=np.float64), dtype=np.float32)
@@ -113,4 +113,4 @@ def _within(
     elif not is_within(error, rms, flat.size, bounds):
         how = f"have a root-mean-square error of {rms:.1e}, beyond float32's {bounds.rms:.1e}"
         failure = _describe(name, got, expected, flat.size, at, how)
-    return Verdict(error, rms if math.isfinite(rms) else math.inf, bounds, failure)
+    return Ruling(error, rms if math.isfinite(rms) else math.inf, bounds, failure)

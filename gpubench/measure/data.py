@@ -27,19 +27,25 @@ def real_data(case: Case, whole_layer: bool = False) -> Data:
     return data_for(case, real_inputs(case, whole_layer))
 
 
+def with_scales(case: Case, inputs: Arrays) -> Arrays:
+    """Adds each fp8 operand's scale. The operand keeps its true values; its buffer holds them over that scale."""
+    operands = case.precision.operands
+    return inputs | {scale: np.array([operands.scale(inputs[name])]) for name, scale in case.scales.items()}
+
+
 def exact_data(case: Case) -> Data:
     inputs = exact_inputs(case)
     return Data(inputs, exact_outputs(case, inputs), None)
 
 
 def data_for(case: Case, inputs: Arrays) -> Data:
-    """`inputs` may hold more of the layer's tensors than the pass reads."""
+    """The float64 reference and its magnitudes for these inputs, which may hold more than the pass reads."""
     expected, magnitudes = evaluate(case, inputs, np.float64, with_magnitudes=True)
     return Data(inputs, expected, magnitudes)
 
 
 def chained_data(case: Case, inputs: Arrays) -> Data:
-    """Neighbours' outputs have no random signs. A sum that does not cancel errs at its own size with every term."""
+    """Like `data_for`, with wider magnitudes for a neighbour's outputs, whose sums may not cancel."""
     data = data_for(case, inputs)
     if (growth := case.op.coherent_growth(case.pass_, case.precision)) and data.magnitudes:
         for name, magnitude in data.magnitudes.items():
@@ -50,6 +56,7 @@ def chained_data(case: Case, inputs: Arrays) -> Data:
 def seeded(case: Case, names: Collection[str], largest_integer: int = 0) -> Arrays:
     """Values that depend only on the op, the dtype and the tensor's name, so that every pass sees the same."""
     op, tensors, integers = case.op, case.op.tensors(), case.op.integers()
+    names = [name for name in names if name in tensors]  # a scale follows from its tensor
     drawn = {n: noise(n, tensors[n], case.dtype_of(tensors[n]), largest_integer) for n in names if n not in integers}
     for name, values in () if largest_integer else drawn.items():
         if (made := op.realistic(name, values)) is not values:
@@ -86,7 +93,7 @@ def forward_outputs(case: Case) -> Arrays:
 
 def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_integer: int) -> Arrays:
     op, tensors = case.op, case.op.tensors()
-    wanted, earlier = set(case.inputs), list[Case]()
+    wanted, earlier = set(op.reads(case.pass_)), list[Case]()
     for pass_ in reversed(_IN_TURN[: _IN_TURN.index(case.pass_)]):
         writes = op.writes(pass_) if pass_ in op.passes else ()
         is_read = any(name in wanted and (whole_layer or tensors[name].source != "rectified") for name in writes)
@@ -96,7 +103,7 @@ def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_
     values = seeded(case, sorted(wanted), largest_integer)
     for name, changed in hard.change(values).items() if hard else ():
         values[name] = changed if tensors[name].is_integer else case.dtype_of(tensors[name]).round(changed)
-    read = {name for one in (*earlier, case) for name in one.inputs}
+    read = {name for one in (*earlier, case) for name in op.reads(one.pass_)}
     for one in earlier:
         exact = evaluate(one, values, np.float64)[0]
         outputs = _as_stored(one, exact)
@@ -104,7 +111,7 @@ def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_
             saved = [name for name, tensor in one.outputs.items() if tensor.internal and not tensor.is_integer]
             outputs |= {name: exact[name].astype(np.float32) for name in saved}
         values |= {name: array for name, array in outputs.items() if name in read}
-    return values | op.settled(values) if whole_layer and earlier else values
+    return with_scales(case, values | op.settled(values) if whole_layer and earlier else values)
 
 
 def _as_stored(case: Case, outputs: Arrays) -> Arrays:

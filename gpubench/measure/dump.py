@@ -15,7 +15,9 @@ def write_dump(path: Path, case: Case, inputs: Arrays, outputs: Arrays) -> None:
     op, tensors = case.op, case.op.tensors()
     read = {name for pass_ in (*op.passes, case.pass_) for name in op.reads(pass_)} - {*op.writes("forward")}
     arrays = seeded(case, [name for name in read if not tensors[name].internal]) | forward_outputs(case) | inputs
-    arrays = {name: values for name, values in arrays.items() if not tensors[name].internal} | outputs
+    arrays = {
+        name: values for name, values in arrays.items() if name not in tensors or not tensors[name].internal
+    } | outputs
     arrays |= op.dumped(arrays)
     content = BytesIO()
     np.savez(content, **arrays)  # type: ignore[arg-type]

@@ -32,9 +32,9 @@ def evaluate(case: Case, inputs: Arrays, precision: type[np.floating], with_magn
 
     `inputs` may hold more of the layer's tensors than the pass reads.
     """
-    op, split = case.op, case.op.split()
+    op, split, reads = case.op, case.op.split(), case.op.reads(case.pass_)
     sees_all = with_magnitudes and op.magnitude_sees_the_layer
-    inputs = inputs if sees_all else {name: inputs[name] for name in case.inputs}
+    inputs = inputs if sees_all else {name: inputs[name] for name in reads}
     precisions = [precision, np.float32] if with_magnitudes else [precision]
     chunks = _chunks(case, split) if split else []
     axes = split.axes if split and len(chunks) > 1 else {}
@@ -42,8 +42,8 @@ def evaluate(case: Case, inputs: Arrays, precision: type[np.floating], with_magn
 
     def computed(part: Op, own: Arrays) -> list[Arrays]:
         values = shared[0] | _converted(own, precision)
-        read = {name: values[name].copy() if name in case.outputs else values[name] for name in case.inputs}
-        expected = _as_declared(case, part.reference(case.pass_, read), "reference", whole=not axes)
+        read = {name: values[name].copy() if name in case.outputs else values[name] for name in reads}
+        expected = _as_declared(case, part.reference(case.pass_, read), whole=not axes)
         if not with_magnitudes:
             return [expected]
         results = {name: v for name, v in expected.items() if name not in case.inputs} if sees_all else {}
@@ -92,9 +92,9 @@ def _converted(arrays: Arrays, precision: type[np.floating]) -> Arrays:
     return {n: v if v.dtype.kind in "iu" else v.astype(precision, copy=False) for n, v in arrays.items()}
 
 
-def _as_declared(case: Case, outputs: Any, method: str, whole: bool) -> Arrays:
+def _as_declared(case: Case, outputs: Any, whole: bool) -> Arrays:
     """Refuses a reference whose outputs are not those that its op declares."""
-    place, form = f"op {case.op.name}: {method}", ", ".join(f"'{name}': array" for name in case.outputs)
+    place, form = f"op {case.op.name}: reference", ", ".join(f"'{name}': array" for name in case.outputs)
     if not isinstance(outputs, dict) or not outputs.keys() >= case.outputs.keys():
         raise InputError(f"{place} must return {{{form}}} for the {case.pass_} pass")
     for name, tensor in case.outputs.items():

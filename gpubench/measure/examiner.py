@@ -13,8 +13,8 @@ import numpy as np
 from gpubench.devices import Device
 from gpubench.files import digest
 from gpubench.measure.buffers import TensorBuffer
-from gpubench.measure.check import Verdict, check, is_within
-from gpubench.measure.ledger import Pass
+from gpubench.measure.check import Ruling, check, is_within
+from gpubench.measure.ledger import Errors
 from gpubench.measure.reference import SEEDED, Dataset, Reference
 from gpubench.ops.bounds import Bounds
 
@@ -36,7 +36,7 @@ class Examiner:
         """The inputs are about to change."""
         self._expected = {}
 
-    def examine(self, dataset: Dataset, bounds: Bounds, for_later_runs: bool) -> Verdict:
+    def examine(self, dataset: Dataset, bounds: Bounds, for_later_runs: bool) -> Ruling:
         reference, ledger = self._reference, self._reference.ledger
         key = digest(
             repr(reference.case),
@@ -51,13 +51,13 @@ class Examiner:
             verdict = check(reference.case, {name: one.values() for name, one in self._outputs.items()}, data, bounds)
             if verdict.failure:
                 return verdict
-            found = Pass(verdict.error, verdict.rms_error)
+            found = Errors(verdict.error, verdict.rms_error)
         ledger.add(key, found)
         if for_later_runs and reference.page:
             ledger.store(reference.page, key, found)
-        return Verdict(*found, bounds)
+        return Ruling(*found, bounds)
 
-    def _scored_on_device(self, dataset: Dataset, bounds: Bounds) -> Pass | None:
+    def _scored_on_device(self, dataset: Dataset, bounds: Bounds) -> Errors | None:
         """None unless every output was scored there and is within the bounds."""
         scorer, tensors = self._device.scorer, [buffer.tensor for buffer in self._outputs.values()]
         if (
@@ -80,7 +80,7 @@ class Examiner:
             rms_errors.append(math.sqrt(squares / buffer.tensor.size))
             if not is_within(error, rms_errors[-1], buffer.tensor.size, bounds):
                 return None
-        return Pass(max(errors), max(rms_errors))
+        return Errors(max(errors), max(rms_errors))
 
     def _uploaded(self, dataset: Dataset, name: str) -> tuple[Any, Any]:
         buffer, device = self._outputs[name], self._device

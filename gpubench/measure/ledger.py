@@ -11,8 +11,8 @@ from gpubench.files import cache_dir, logged_lines, write_atomically
 _MOST_ENTRIES = 32
 
 
-class Pass(NamedTuple):
-    """What the check found."""
+class Errors(NamedTuple):
+    """The errors of an output that passed its check."""
 
     error: float
     rms_error: float
@@ -22,17 +22,17 @@ class Ledger:
     """An entry's key is a digest of the inputs, the outputs and the bounds. A failure is never remembered."""
 
     def __init__(self) -> None:
-        self._passes: dict[str, Pass] = {}
-        self._stored: dict[str, dict[str, Pass]] = {}
+        self._passes: dict[str, Errors] = {}
+        self._stored: dict[str, dict[str, Errors]] = {}
 
-    def find(self, page: str | None, key: str) -> Pass | None:
-        """`page` names the case's file in the cache, or is None for a case whose passes last only for the run."""
+    def find(self, page: str | None, key: str) -> Errors | None:
+        """The errors of an output that has passed before, from this run or from the case's cache file, `page`."""
         return self._passes.get(key) or (self._read(page).get(key) if page else None)
 
-    def add(self, key: str, found: Pass) -> None:
+    def add(self, key: str, found: Errors) -> None:
         self._passes[key] = found
 
-    def store(self, page: str, key: str, found: Pass) -> None:
+    def store(self, page: str, key: str, found: Errors) -> None:
         """Keeps a pass for later runs. Of two runs that store at once, one's entry is lost, which costs only time."""
         if key not in (entries := self._read(page)):
             entries[key] = found
@@ -40,13 +40,13 @@ class Ledger:
             with suppress(OSError):  # the trial cache tells the user about a cache that cannot be written
                 write_atomically(_path(page), "\n".join(lines).encode())
 
-    def _read(self, page: str) -> dict[str, Pass]:
+    def _read(self, page: str) -> dict[str, Errors]:
         if page not in self._stored:
             entries = self._stored[page] = {}
             for line in logged_lines(_path(page)):
                 with suppress(ValueError, TypeError):
                     key, *figures = json.loads(line)
-                    entries[key] = Pass(*map(float, figures))
+                    entries[key] = Errors(*map(float, figures))
         return self._stored[page]
 
 

@@ -23,7 +23,7 @@ class Shelf:
         self._used_bytes = 0
 
     def get(self, owner: Hashable, what: Hashable, make: Callable[[], Kept]) -> Kept:
-        """`make` gives arrays, in tuples and mappings of any depth. Whoever gets them must not change them."""
+        """The kept item, or else what `make` gives: arrays in tuples and mappings. Callers must not change them."""
         if (key := (owner, what)) in self._items:
             kept: Kept = self._items[key]
             return kept

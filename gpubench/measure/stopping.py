@@ -1,9 +1,10 @@
 """When to stop sampling. It sees only numbers."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from gpubench.samples import median_uncertainty
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,6 @@ class Stopping:
         if len(samples) >= self.most or elapsed_s >= self.seconds:
             return True
         return elapsed_s >= self.span_s and median_uncertainty(samples) <= self.precision
-
-
-def median_uncertainty(samples: Sequence[float]) -> float:
-    """Half the width of the median's distribution-free 95% interval, over the median. Infinite under six samples."""
-    count, median = len(samples), statistics.median(samples)
-    if count < 6:
-        return math.inf
-    ordered = sorted(samples)
-    rank = max(0, math.floor((count + 1 - 1.96 * math.sqrt(count)) / 2) - 1)
-    width = ordered[-1 - rank] - ordered[rank]
-    return width / (2 * median) if median else 0.0
 
 
 WARM_UP_S = 0.05

@@ -17,7 +17,7 @@ _STRAGGLER_MS = 0.1
 
 
 @dataclass
-class Series:
+class Samples:
     samples_ms: list[float] = field(default_factory=list)
     late: int = 0  # samples whose clock started before the work was queued
     escaped: int = 0  # samples after which the device was still busy on another stream
@@ -39,7 +39,7 @@ class Timer:
         self.method = "clock" if device.info.kind == "cpu" else "graph" if graph else "launch"
         self._delay_ms = _GRAPH_DELAY_MS if graph else _LAUNCH_DELAY_MS
 
-    def sample(self, series: Series) -> None:
+    def sample(self, series: Samples) -> None:
         device = self._device
         while True:
             self._restore()
@@ -69,7 +69,7 @@ def measure(
     warm_up_s: float = 0.0,
     poll: Callable[[], None] = lambda: None,
     of_rivals: Stopping | None = None,
-) -> list[Series]:
+) -> list[Samples]:
     """Samples the timers in turn, reversing the order each round, so that a drifting clock favours none.
 
     With `of_rivals`, all but the first timer drop out once they have met that rule.
@@ -78,13 +78,13 @@ def measure(
     def run_until(moment: float) -> None:
         """Keeps the device as busy as it is while it is timed."""
         while time.perf_counter() < moment:
-            timers[0].sample(Series())
+            timers[0].sample(Samples())
 
-    def are_done(some: list[Series], rule: Stopping) -> bool:
+    def are_done(some: list[Samples], rule: Stopping) -> bool:
         return all(rule.is_done(series.samples_ms, time.perf_counter() - began) for series in some)
 
     run_until(time.perf_counter() + warm_up_s)
-    turns = [(timer, Series()) for timer in timers]
+    turns = [(timer, Samples()) for timer in timers]
     first, *rivals = all_series = [series for _, series in turns]
     began = time.perf_counter()
     while not are_done([series for _, series in turns], stopping):

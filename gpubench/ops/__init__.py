@@ -22,7 +22,7 @@ from gpubench.ops.matmul import Matmul
 from gpubench.ops.norms import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
 from gpubench.ops.op import PASSES, Arrays, Op, Tensor
 from gpubench.ops.pool import AvgPool, MaxPool, Pool
-from gpubench.ops.precision import PRECISIONS, Precision
+from gpubench.ops.precision import PLAIN_DTYPES, PRECISIONS, Precision
 from gpubench.ops.recurrent import Gru, Lstm, Recurrent, Rnn
 from gpubench.ops.rotary import Rotary
 from gpubench.ops.softmax import Softmax
@@ -36,7 +36,8 @@ OPS: dict[str, type[Op]] = {
 }
 
 __all__ = [
-    "DTYPES", "OPS", "PASSES", "PRECISIONS", "Activation", "Add", "Arrays", "Attention", "AvgPool", "BatchNorm", "Case",
+    "DTYPES", "OPS", "PASSES",
+    "PLAIN_DTYPES", "PRECISIONS", "Activation", "Add", "Arrays", "Attention", "AvgPool", "BatchNorm", "Case",
     "Conv", "ConvTranspose", "Ctc", "DType", "Dense", "Embedding", "GroupNorm", "Gru", "Image", "Input", "LayerNorm",
     "Lrn", "Lstm", "Matmul", "MaxPool", "Multiply", "Norm", "Op", "Pool", "Precision", "Recurrent", "RmsNorm", "Rnn",
     "Rotary", "Sequences", "Softmax", "SoftmaxLoss", "Tensor", "Vector", "is_built_in",

@@ -74,7 +74,7 @@ class Activation(Shaped):
         return 0 if self.function in ("relu", "relu6") else 24  # a library's erf and tanh are good to a few
 
     def realistic(self, name: str, noise: np.ndarray) -> np.ndarray:
-        """PyTorch's own versions differ on hardswish's slope at its corners."""
+        """Moves inputs off hardswish's corners, where PyTorch's own versions differ on its slope."""
         return np.where(np.abs(noise) == 3, noise / 3, noise) if name == "x" and self.function == "hardswish" else noise
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:

@@ -97,10 +97,10 @@ class Attention(Shaped):
 
     @property
     def pairs(self) -> int:
-        """Of a query and a key that the mask allows, in one head."""
+        """How many pairs of a query and a key the mask allows, in one head."""
 
         def hidden(farthest: int) -> int:
-            """Keys, where the query at one end misses so many, and each next query one fewer."""
+            """The pairs that one side of the mask hides: `farthest` for the end query, one fewer for each next."""
             count = min(max(farthest, 0), self.steps)
             return count * (2 * farthest - count + 1) // 2
 

@@ -10,6 +10,8 @@ from gpubench.ops.dtypes import DType
 from gpubench.ops.op import Op, Tensor
 from gpubench.ops.precision import PRECISIONS, Precision
 
+SCALE = Tensor((1,), "matrix", always_float32=True)
+
 
 @lru_cache(maxsize=16)  # an op's passes follow each other
 def _tensors(op: Op) -> dict[str, Tensor]:
@@ -25,9 +27,14 @@ class Case:
     dtype: str = "float32"
 
     @property
+    def scales(self) -> dict[str, str]:
+        """The name of each operand's scale, in a precision that has them."""
+        return {name: f"{name}_scale" for name in self.op.scaled_operands(self.pass_)} if self.precision.scaled else {}
+
+    @property
     def inputs(self) -> dict[str, Tensor]:
         tensors = _tensors(self.op)
-        return {name: tensors[name] for name in self.op.reads(self.pass_)}
+        return {name: tensors[name] for name in self.op.reads(self.pass_)} | dict.fromkeys(self.scales.values(), SCALE)
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -36,8 +43,7 @@ class Case:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        tensors = _tensors(self.op)
-        return {name: tensors[name] for name in (*self.op.reads(self.pass_), *self.op.writes(self.pass_))}
+        return self.inputs | self.outputs
 
     @property
     def updated(self) -> dict[str, Tensor]:
@@ -60,20 +66,24 @@ class Case:
     def bytes(self) -> int:
         """The least traffic possible: each tensor read or written once."""
         return sum(
-            round(tensor.size * (tensor.touched or self.op.read_share(self.pass_, name) or 1)) * self.itemsize(tensor)
-            for name, tensor in (*self.inputs.items(), *self.outputs.items())
+            round(tensor.size * (tensor.touched or self.op.read_share(self.pass_, name) or 1))
+            * self.itemsize(tensor, written)
+            for written, side in ((False, self.inputs), (True, self.outputs))
+            for name, tensor in side.items()
         )
 
     @property
     def memory_bytes(self) -> int:
-        return sum(tensor.size * self.itemsize(tensor) for tensor in self.tensors.values())
+        outputs = self.outputs
+        return sum(tensor.size * self.itemsize(tensor, name in outputs) for name, tensor in self.tensors.items())
 
     def dtype_of(self, tensor: Tensor, written: bool = False) -> DType:
-        precision = self.precision
-        return precision.accumulator if tensor.always_float32 else precision.output if written else precision.operands
+        """A bias, and the output that a ReLU's mask is read from, are in the output's format."""
+        precision, is_output = self.precision, written or tensor.role == "bias" or tensor.source == "rectified"
+        return precision.accumulator if tensor.always_float32 else precision.output if is_output else precision.operands
 
-    def itemsize(self, tensor: Tensor) -> int:
-        return self.storage(tensor).itemsize if tensor.is_integer else self.dtype_of(tensor).itemsize
+    def itemsize(self, tensor: Tensor, written: bool = False) -> int:
+        return self.storage(tensor).itemsize if tensor.is_integer else self.dtype_of(tensor, written).itemsize
 
     def storage(self, tensor: Tensor, written: bool = False) -> np.dtype:
         if tensor.role == "integers":

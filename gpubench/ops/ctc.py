@@ -34,7 +34,7 @@ def _arrivals(emissions: np.ndarray, states: np.ndarray) -> np.ndarray:
 
 
 def edit_distance(first: np.ndarray, second: np.ndarray) -> int:
-    """Levenshtein's. The loop is over `first`."""
+    """Levenshtein's distance. The loop is over `first`, so give it the shorter."""
     places = row = np.arange(len(second) + 1)
     for symbol in first:
         row = np.concatenate([row[:1] + 1, np.minimum(row[1:] + 1, row[:-1] + (second != symbol))])

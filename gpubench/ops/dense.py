@@ -24,9 +24,7 @@ class Dense(Weighted):
 
     @model_validator(mode="after")
     def _has_features(self) -> Self:
-        if self.sequences and not self.sequences.features:
-            raise ValueError("input: dense needs features, but gets tokens; put an embedding before it")
-        return self
+        return self._require_features()
 
     @property
     def output(self) -> Vector | Sequences:
@@ -73,6 +71,9 @@ class Dense(Weighted):
     def reads(self, pass_: str) -> tuple[str, ...]:
         names, x = super().reads(pass_), self.sparse(pass_)
         return (*x.names, *names[1:]) if x else names
+
+    def scaled_operands(self, pass_: str) -> tuple[str, ...]:
+        return () if self.density else self.reads(pass_)[:2]
 
     def flops(self, pass_: str) -> int:
         x = self.sparse(pass_)

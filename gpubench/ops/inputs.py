@@ -93,7 +93,7 @@ class Sequences(Fields):
         return self.model_copy(update={"features": features, "vocabulary": None})
 
     def lengths_for(self, batch: int) -> np.ndarray:
-        """A span's are in no order, so that no kernel can rely on one."""
+        """Each sequence's length. Those from a span are shuffled, so that no kernel can rely on their order."""
         if not isinstance(self.lengths, Span):
             return np.resize(np.array(self.lengths or [self.steps], np.int32), batch)
         spread = np.linspace(self.lengths.max, self.lengths.min, batch).round().astype(np.int32)

@@ -103,6 +103,9 @@ class Matmul(Op):
             return ("w" if pass_ == "gradient" else "x", "dy")
         return tuple(part for name in "xw" for part in (self.sparse[name].names if name in self.sparse else [name]))
 
+    def scaled_operands(self, pass_: str) -> tuple[str, ...]:
+        return () if self.density else self.reads(pass_)
+
     def read_share(self, pass_: str, name: str) -> float | None:
         return share_hit(self.k, self.sparse["x"].count) if self.density_a and name.startswith("w") else None
 

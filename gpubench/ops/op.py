@@ -98,6 +98,11 @@ class Op(Fields, ABC):
     def all_passes(cls) -> tuple[str, ...]:
         return (*cls.passes, *cls.optional_passes)
 
+    def _require_features(self) -> Self:
+        if self.sequences and not self.sequences.features:
+            raise ValueError(f"input: {self.name} needs features, but gets tokens; put an embedding before it")
+        return self
+
     @property
     def parameters(self) -> int:
         """The numbers that it learns: the forward pass's inputs whose gradients are kept in float32."""
@@ -127,6 +132,10 @@ class Op(Fields, ABC):
     def is_exact(self) -> bool:
         """Whether small integers give the same result in any order of summing."""
         return self.is_product
+
+    def scaled_operands(self, pass_: str) -> tuple[str, ...]:
+        """The inputs that fp8 stores with a scale each. An op with none does not run in fp8."""
+        return ()
 
     def describe(self) -> dict[str, Any]:
         """Every field that has a value."""
@@ -194,7 +203,7 @@ class Op(Fields, ABC):
         return any(tensor.role in ("sequence", "integers") for tensor in self.tensors().values())
 
     def split(self) -> Split | None:
-        """By default the batch, unless the op has sequences or integers, and so may count on having all of it."""
+        """The axis along which the reference can run in parts: the batch, unless the op has sequences or integers."""
         return None if self._has_sequences_or_integers else self.split_by("batch", self.with_batch)
 
     def split_by(self, field: str, resized: Callable[[int], "Op"]) -> Split | None:
@@ -210,7 +219,7 @@ class Op(Fields, ABC):
         return Split(length, axes, resized)
 
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> bounds.Bounds:
-        """`inexact` and `roundings` are for an algorithm that rounds more by design."""
+        """How far a right result may err. `inexact` and `roundings` are for an algorithm that rounds more by design."""
         if inexact and not roundings:
             return bounds.inexact_bounds(self.terms(pass_), self.extra_roundings(), precision)
         return bounds.sum_bounds(self.terms(pass_), self.extra_roundings() + roundings, precision, self.is_exact)

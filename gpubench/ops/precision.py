@@ -39,5 +39,11 @@ PRECISIONS = {
         _plain("tf32", operand_roundoff=2.0**-11),
         _plain("float16", operand_roundoff=2.0**-11, largest_integer=2, reach=6, largest_exponent=15),
         _plain("bfloat16", operand_roundoff=2.0**-8, largest_integer=2),
+        *(
+            Precision(name, DTYPES[name], DTYPES["bfloat16"], operand_roundoff=2.0**-8, largest_integer=2, scaled=True)
+            for name in ("float8_e4m3", "float8_e5m2")
+        ),
     )
 }
+# Those in which any op can run. The others are for the products whose op has `scaled_operands`.
+PLAIN_DTYPES = tuple(name for name, precision in PRECISIONS.items() if not precision.scaled)

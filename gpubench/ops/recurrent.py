@@ -59,9 +59,7 @@ class Recurrent(Op):
 
     @model_validator(mode="after")
     def _has_features(self) -> Self:
-        if not self.input.features:
-            raise ValueError(f"input: {self.name} needs features, but gets tokens; put an embedding before it")
-        return self
+        return self._require_features()
 
     @property
     def is_exact(self) -> bool:
@@ -70,6 +68,10 @@ class Recurrent(Op):
     @property
     def features(self) -> int:
         return self.input.features or 0
+
+    @property
+    def parameters(self) -> int:
+        return len(self.reversals) * self.gates * self.units * (self.features + self.units + 2)
 
     @property
     def reversals(self) -> tuple[bool, ...]:

@@ -28,9 +28,7 @@ class Shaped(Op):
 
     @model_validator(mode="after")
     def _has_features(self) -> Self:
-        if self.sequences and not self.sequences.features:
-            raise ValueError(f"input: {self.name} needs features, but gets tokens; put an embedding before it")
-        return self
+        return self._require_features()
 
     @property
     def output(self) -> Input:

@@ -41,7 +41,7 @@ def shifted_logits(spread: float, near: float, far: float) -> list[HardData]:
 
 
 def _peaked(inputs: Arrays) -> Arrays:
-    """Among many equal classes the errors of coarse exponentials would average out."""
+    """Makes three logits of each row dominate, since among many equal ones an exponential's errors average out."""
     x = inputs["x"]
     order = np.random.default_rng(0).random(x.shape, np.float32)
     leads = order <= np.partition(order, min(2, x.shape[-1] - 1), -1)[..., :3].max(-1, keepdims=True)

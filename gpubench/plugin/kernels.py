@@ -10,7 +10,7 @@ from gpubench.backends import BACKENDS, Buffers, Kernel, Launch, Tile
 from gpubench.backends.registry import PLUGIN_KERNELS, KernelMaker, backends, baseline_backend
 from gpubench.devices import DeviceInfo
 from gpubench.errors import suggest
-from gpubench.ops import OPS, PRECISIONS, Case
+from gpubench.ops import OPS, PLAIN_DTYPES, PRECISIONS, Case
 from gpubench.sources import with_imports
 
 Binder = Callable[[Case, Tile, Buffers], Callable[[Any], object]]
@@ -149,7 +149,7 @@ def torch_kernel(
     *,
     passes: Sequence[str] | None = None,
     space: Mapping[str, Sequence[int]] | None = None,
-    dtypes: Sequence[str] = tuple(PRECISIONS),
+    dtypes: Sequence[str] = PLAIN_DTYPES,
     name: str | None = None,
     unsupported: Callable[[Case], str | None] = lambda case: None,
     sources: Sequence[str | Path] = (),

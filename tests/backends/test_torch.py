@@ -2,6 +2,7 @@ import pytest
 
 from gpubench.backends import kernel_for, load_backend
 from gpubench.ops import Case
+from tests.conftest import some
 from tests.shapes import AWKWARD, WORKLOADS, assert_right, cases, random_op, random_tile, random_workload
 
 torch = pytest.importorskip("torch")
@@ -19,7 +20,11 @@ def check(device, op, dtype):
 
 @pytest.mark.parametrize(
     "op",
-    [*AWKWARD.values(), *WORKLOADS.values(), *map(random_op, range(24)), *map(random_workload, range(32))],
+    [
+        *AWKWARD.values(),
+        *WORKLOADS.values(),
+        *(some(False, make(seed)) for make in (random_op, random_workload) for seed in range(32)),
+    ],
     ids=lambda op: op.name,
 )
 def test_the_vendor_passes_the_same_checks(cpu, op):
@@ -27,7 +32,7 @@ def test_the_vendor_passes_the_same_checks(cpu, op):
         pytest.skip("PyTorch has no such layer")
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [some(False, "float16"), "bfloat16"])
 def test_the_vendor_is_right_in_every_16_bit_case_that_it_claims(cpu, dtype):
     checked = {op.name for op in (AWKWARD | WORKLOADS).values() if check(cpu, op, dtype)}
     assert checked >= {"dense", "matmul", "max_pool", "lrn"}
@@ -45,5 +50,14 @@ def test_float32_never_runs_as_tf32(cpu):
 def test_cudnn_and_cublas_pass_the_same_checks(gpu, dtype):
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
-    for op in AWKWARD.values():
-        check(gpu, op, dtype)
+    if not sum(check(gpu, op, dtype) for op in AWKWARD.values()):
+        pytest.skip(f"PyTorch has no {dtype} on this GPU")
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3", "float8_e5m2"])
+@pytest.mark.parametrize("name", ["dense-deep", "matmul-nn", "matmul-tt"])
+def test_fp8_is_right_through_scaled_mm(cpu, name, dtype):
+    for case in cases(AWKWARD[name], dtype):
+        kernel = kernel_for("torch", case, cpu.info)
+        assert kernel.unsupported() is None
+        assert_right(cpu, kernel, {})

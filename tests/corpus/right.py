@@ -20,7 +20,7 @@ from tests.corpus.layers import (
 )
 
 RIGHT, binding, launching = collector()
-INEXACT, _, inexact = collector()
+INEXACT, inexact_binding, inexact = collector()
 
 
 @launching(MATMUL)
@@ -142,7 +142,7 @@ def _float32_arrivals(emissions, states):
     return arrivals
 
 
-@binding(CTC)
+@inexact_binding(CTC)
 def log_space_ctc(op, b):
     """The reference with its recursions in float32."""
     seen = {}
@@ -156,6 +156,3 @@ def log_space_ctc(op, b):
             b[name][:] = values
 
     return launch
-
-
-INEXACT["log_space_ctc"] = RIGHT.pop("log_space_ctc")

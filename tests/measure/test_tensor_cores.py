@@ -1,14 +1,12 @@
 """The tensor-core bounds, against a model of how real tensor cores add."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from gpubench.measure.check import bounds_for, check
 from gpubench.measure.data import chained_data, data_for, exact_data, real_inputs
 from gpubench.ops import DTYPES, Case, Matmul
+from tests.conftest import public
 
 # Terms in a block for 16 bits and for tf32, and the fraction bits to which a block's terms are cut.
 RULES = {"ampere": (8, 4, 24), "hopper": (16, 8, 25)}
@@ -40,9 +38,7 @@ def product(case, inputs, rule, drop=0):
 
 
 def test_the_model_gives_what_real_tensor_cores_gave():
-    folder = os.environ.get("GPUBENCH_TEST_DATA") or Path(__file__).parents[3] / "shared" / "data"
-    if not (path := Path(folder, "hardware", "tensor_core_sums.npz")).exists():
-        pytest.skip("needs the recorded sums at GPUBENCH_TEST_DATA")
+    path = public("hardware/tensor_core_sums.npz")
     recorded, formats, checked = np.load(path), {"fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}, 0
     for gpu, form in {tuple(name.split(".")[:2]) for name in recorded}:
         if form in formats and (rule := {"A100": "ampere", "H100": "hopper"}.get(gpu)):
@@ -73,3 +69,36 @@ def test_in_a_chain_a_sum_of_one_sign_passes_and_one_short_of_a_hundredth_of_its
     data = chained_data(case, inputs)
     assert check(case, product(case, inputs, rule), data, bounds_for(case)).failure is None
     assert check(case, product(case, inputs, rule, drop=92), data, bounds_for(case)).failure
+
+
+def fp8_sums(a, b, block, promoted_every):
+    """As Ada and Hopper add fp8 products: terms and sums keep 13 bits, until the kernel moves a sum to float32."""
+    total = np.zeros(np.broadcast_shapes(a.shape, b.shape)[:-1], np.float32)
+    for start in range(0, a.shape[-1], promoted_every):
+        partial = np.zeros(total.shape)
+        for first in range(start, min(start + promoted_every, a.shape[-1]), block):
+            left, right = a[..., first : first + block].astype(float), b[..., first : first + block].astype(float)
+            largest = np.maximum((exponent(left, -500) + exponent(right, -500)).max(-1), exponent(partial, -500))
+            unit = 2.0 ** (np.maximum(largest, -500) - 13)
+            partial = (np.trunc(left * right / unit[..., None]).sum(-1) + np.trunc(partial / unit)) * unit
+            last_place = 2.0 ** (np.maximum(exponent(partial, -500), -500) - 13)
+            partial = np.trunc(partial / last_place) * last_place
+        total += partial.astype(np.float32)
+    return total
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3", "float8_e5m2"])
+@pytest.mark.parametrize(("block", "promoted_every"), [(16, 128), (32, 128), (16, 10**9)])
+@pytest.mark.parametrize("terms", [32, 363, 9216])
+def test_a_right_fp8_sum_passes_and_a_dropped_term_or_a_forgotten_scale_does_not(terms, block, promoted_every, dtype):
+    case = Case(Matmul(m=24, n=24, k=terms), "forward", dtype)
+
+    def failure(data, drop=0, factor=1):
+        a, b = data.inputs["x"][:, None, drop:], data.inputs["w"].T[None, :, drop:]
+        y = DTYPES["bfloat16"].round(factor * fp8_sums(a, b, block, promoted_every))
+        return check(case, {"y": y}, data, bounds_for(case)).failure
+
+    hard = [one for one in case.op.hard_data("forward", case.precision) if not one.is_exact]
+    for data in (exact_data(case), *(data_for(case, real_inputs(case, hard=one)) for one in (None, *hard))):
+        assert failure(data) is None and failure(data, factor=1 / data.inputs["w_scale"][0])
+    assert failure(exact_data(case), drop=1)

@@ -12,7 +12,7 @@ from gpubench.devices.conditions import Conditions
 from gpubench.measure.energy import joules_per_launch
 from gpubench.measure.flags import timing_flags
 from gpubench.measure.stopping import Stopping, median_uncertainty
-from gpubench.measure.timing import Series, Timer, measure
+from gpubench.measure.timing import Samples, Timer, measure
 
 
 class QueueDevice:
@@ -113,12 +113,12 @@ def test_a_clock_that_speeds_up_does_not_change_the_winner():
 
 
 def test_a_clock_stuck_at_55_percent_is_labelled_and_keeps_its_samples():
-    series = Series([1.0] * 10)
+    series = Samples([1.0] * 10)
     assert timing_flags(series, Conditions(clock_mhz=1089, max_clock_mhz=1980), QueueDevice.info) == ["throttled"]
     assert timing_flags(
         series, Conditions(clock_mhz=1980, max_clock_mhz=1980, other_processes=1), QueueDevice.info
     ) == ["shared"]
-    assert timing_flags(Series([1.0, 1.5] * 5), Conditions(), QueueDevice.info) == ["noisy"]
+    assert timing_flags(Samples([1.0, 1.5] * 5), Conditions(), QueueDevice.info) == ["noisy"]
 
 
 def test_sampling_stops_on_precision_or_time_but_not_before_the_least():
@@ -131,7 +131,7 @@ def test_sampling_stops_on_precision_or_time_but_not_before_the_least():
 def test_the_medians_interval_has_about_its_stated_coverage(count):
     rng = random.Random(0)
     draws = [sorted(rng.gauss(1, 0.05) for _ in range(count)) for _ in range(1000)]
-    covered = sum(abs(Series(d).median_ms - 1) <= median_uncertainty(d) * Series(d).median_ms for d in draws)
+    covered = sum(abs(Samples(d).median_ms - 1) <= median_uncertainty(d) * Samples(d).median_ms for d in draws)
     assert 930 <= covered < 1000
 
 

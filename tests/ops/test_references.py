@@ -6,6 +6,7 @@ import pytest
 from gpubench import ops
 from gpubench.measure import data
 from gpubench.ops import AvgPool, Case, Conv, MaxPool
+from gpubench.ops.probes import Probe
 from tests.examples import images
 from tests.shapes import AWKWARD, WORKLOADS, cases, image, random_op
 
@@ -22,12 +23,12 @@ def layer(op):
 
 def gradients(op, values):
     found = {}
-    for pass_ in op.passes[1:]:
+    for pass_ in op.all_passes()[1:]:
         found |= op.reference(pass_, {name: values[name] for name in op.reads(pass_)})
     return found
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if len(op.passes) > 1], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if len(op.all_passes()) > 1], ids=lambda op: op.name)
 def test_gradients_match_finite_differences(op):
     values, rng = layer(op), np.random.default_rng(1)
     for name, gradient in gradients(op, values).items():
@@ -68,7 +69,7 @@ def test_useful_flops_leave_out_the_padding():
 
 def test_every_op_has_examples():
     assert {op.name for op in (AWKWARD | WORKLOADS).values()} >= {
-        name for name, kind in ops.OPS.items() if kind.__module__.startswith("gpubench.")
+        name for name, kind in ops.OPS.items() if ops.is_built_in(kind) and not issubclass(kind, Probe)
     }
 
 

@@ -13,7 +13,7 @@ from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
 from gpubench.ops import OPS, Case, Vector
 from gpubench.plugin.kernels import function_maker
-from tests.conftest import ROOT
+from tests.conftest import ROOT, some
 from tests.shapes import AWKWARD, WORKLOADS, cases, image
 
 torch = pytest.importorskip("torch")
@@ -110,7 +110,7 @@ class Exp(plugin.TorchOp):
 SQUARE = {"input": Vector(features=768), "batch": 768}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", some(False, "float16"), "bfloat16"])
 @pytest.mark.parametrize(
     "op",
     [RmsNorm(**SQUARE), BatchNorm(input=image(6, 9, 9), batch=16), Attention(**SQUARE | {"batch": 2}), Exp(**SQUARE)],

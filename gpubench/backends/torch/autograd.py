@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpubench.backends import Tile
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Tensor
 
 
@@ -27,7 +27,7 @@ class AutogradKernel(TorchKernel):
     def layer(self, tile: Tile, inputs: Tensors, learns: bool) -> tuple[Callable[[Any], Any], list[Any]]:
         """The function from x to y, and its parameters, which need gradients if it `learns`."""
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         x = inputs["x"].detach().requires_grad_()
         forward, parameters = self.layer(tile, inputs, self.case.pass_ != "gradient")
         if self.case.pass_ == "forward":

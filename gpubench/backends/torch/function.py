@@ -10,7 +10,7 @@ import torch
 
 from gpubench.backends import Tile
 from gpubench.backends.kernel import Declined
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Tensor
 
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -61,7 +61,7 @@ class FunctionKernel(TorchKernel):
             torch.compiler.reset()
         super().release()
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         operands = {name: inputs[name] for name in self.case.op.reads("forward")}
         if self.case.pass_ == "forward":
             call = self._call(tile, operands)

@@ -10,7 +10,7 @@ import torch.nn.functional as functional
 from gpubench.backends import Tile
 from gpubench.backends.torch.function import FunctionKernel
 from gpubench.backends.torch.product import lacks_16_bit_convolution
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Activation, Attention, BatchNorm, ConvTranspose, GroupNorm, Rotary
 
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {"gelu_tanh": partial(functional.gelu, approximate="tanh")}
@@ -73,7 +73,7 @@ class _GroupNormKernel(_Layer):
 
 
 class _AddKernel(TorchKernel):
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         if self.case.pass_ == "forward":
             return lambda: (inputs["x"] + inputs["w"],)
         return lambda: (inputs["dy"].clone(),)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as functional
 
 from gpubench.backends import Tile
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Lrn
 
 
@@ -14,7 +14,7 @@ class TorchLrn(TorchKernel):
     def hidden_bytes(self) -> int:
         return 12 * self.case.bytes
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         op = self.case.op
         assert isinstance(op, Lrn)
 

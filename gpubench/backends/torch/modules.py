@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from gpubench.backends import Launch, Tile
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 
 _FORM = "it must return (module, example_inputs), where the inputs are a tensor, a tuple or a dict of keywords"
 
@@ -57,7 +57,7 @@ def load_model(source: str) -> Model:
 class ModuleKernel(TorchKernel):
     """A whole module, under the settings that its layers run with. Its case is any one of them."""
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         raise NotImplementedError("a module brings its own inputs")
 
     def launch_of(self, source: str, trains: bool) -> tuple[Launch, list[Any]]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as functional
 
 from gpubench.backends import Tile
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import MaxPool, Pool
 
 
@@ -32,7 +32,7 @@ class TorchPool(TorchKernel):
         (top, left), width = self._corners(result.device), self.op.input.width
         return (result // width - top) * self.op.kernel[1] + result % width - left
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         op = self.op
         window = list(op.kernel), list(op.stride), [slide.before for slide in op.slides]
         if self.case.pass_ == "forward":

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as functional
 
 from gpubench.backends import Tile
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Conv, Matmul
 from gpubench.ops.weighted import Weighted
 
@@ -40,7 +40,7 @@ class TorchConv(TorchWeighted):
     def unsupported(self) -> str | None:
         return lacks_16_bit_convolution(self) or super().unsupported()
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         op = self.op
         assert isinstance(op, Conv)
         (top, bottom), (left, right) = op.padding
@@ -84,7 +84,7 @@ class TorchConv(TorchWeighted):
 
 
 class TorchDense(TorchWeighted):
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         # Into an output that stays allocated, as a GPU's caching allocator would arrange and a CPU's does not.
         name, tensor = next(iter(self.case.outputs.items()))
         out = next(iter(inputs.values())).new_empty(tensor.shape).flatten(0, -2)
@@ -111,7 +111,7 @@ class TorchDense(TorchWeighted):
 
 
 class TorchMatmul(TorchKernel):
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         assert isinstance(self.case.op, Matmul)
         op, names = self.case.op.as_forward(self.case.pass_)
         x, w = inputs[names["x"]], inputs[names["w"]]

@@ -8,7 +8,7 @@ import torch.nn.functional as functional
 
 from gpubench.backends import Tile
 from gpubench.backends.torch.product import TorchWeighted
-from gpubench.backends.torch.vendor import Step, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Dense, Embedding, Matmul
 from gpubench.ops.sparse import Csr
 
@@ -34,7 +34,7 @@ class TorchSparseDense(TorchWeighted):
     def space(self) -> dict[str, list[int]]:
         return {}
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         csr = self.op.sparse() if isinstance(self.op, Dense) else None
         assert csr is not None
         x = _matrix(csr, inputs)
@@ -52,7 +52,7 @@ class TorchSparseDense(TorchWeighted):
 class TorchSparseMatmul(TorchKernel):
     dtypes = ("float32",)
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         op = self.case.op
         assert isinstance(op, Matmul)
         a, b = (_matrix(op.sparse[name], inputs) if name in op.sparse else inputs[name] for name in "xw")
@@ -69,7 +69,7 @@ class TorchEmbedding(TorchKernel):
     def space(self) -> dict[str, list[int]]:
         return {"sparse": [1, 0]} if self.case.pass_ == "coefficient" else {}
 
-    def step(self, tile: Tile, inputs: Tensors) -> Step:
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
         op, tokens = self.case.op, inputs["x"].long()
         assert isinstance(op, Embedding)
         # Padding is a token of its own, whose row is zeros.

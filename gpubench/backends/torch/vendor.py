@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from gpubench.backends import Buffers, Kernel, Launch, Tile
-from gpubench.ops import PRECISIONS
+from gpubench.ops import PLAIN_DTYPES
 
 Tensors = dict[str, Any]
 # Does the pass, and returns its outputs in the order in which the op lists them.
-Step = Callable[[], tuple[Any, ...]]
+PassFunction = Callable[[], tuple[Any, ...]]
 
 
 def _shared(array: Any) -> Any:
@@ -26,11 +26,11 @@ def _shared(array: Any) -> Any:
 class TorchKernel(Kernel):
     """Its "tile" is PyTorch's own choices, all of which are tried."""
 
-    dtypes: ClassVar[tuple[str, ...]] = tuple(PRECISIONS)
+    dtypes: ClassVar[tuple[str, ...]] = PLAIN_DTYPES
     is_vendor = is_library = True
 
     @abstractmethod
-    def step(self, tile: Tile, inputs: Tensors) -> Step: ...
+    def step(self, tile: Tile, inputs: Tensors) -> PassFunction: ...
 
     def export(self, name: str, result: Any) -> Any:
         """An output as the op defines it."""
@@ -87,7 +87,7 @@ class TorchKernel(Kernel):
         layout = torch.channels_last if tile.get("channels_last") else torch.contiguous_format
         with on_stream():
             tensors = {name: _shared(buffers[name]) for name in self.inputs | self.outputs}
-        step: Step
+        step: PassFunction
 
         def refresh() -> None:
             nonlocal step

@@ -1,0 +1,157 @@
+import json
+import re
+import subprocess
+
+import pytest
+
+from gpubench.backends import kernel_for
+from gpubench.backends.registry import backends
+from gpubench.ops import Attention, Case, Conv, Dense, Matmul, Vector
+from tests.backends.test_compile import device
+from tests.conftest import ROOT, some
+from tests.shapes import AWKWARD, WORKLOADS, assert_right, cases, image, random_op, random_tile, sequences
+
+triton = pytest.importorskip("triton")
+
+ALIGNED = {
+    "matmul-aligned": Matmul(m=144, n=80, k=272, count=2, transpose_b=True),
+    "dense-aligned": Dense(input=Vector(features=416), batch=48, units=80, relu=True),
+}
+SHAPES = {
+    name: op
+    for name, op in (AWKWARD | ALIGNED | WORKLOADS).items()
+    if op.name in ("conv", "dense", "matmul", "attention")
+}
+USUAL = {
+    ("conv-strided", "bfloat16"),
+    ("conv-batch-7", "float16"),
+    ("matmul-aligned", "tf32"),
+    ("dense-aligned", "float16"),
+}
+USUAL |= set(zip([name for name in SHAPES if "attention" in name][1:3], ("tf32", "bfloat16"), strict=True))
+
+
+def check(gpu, op, dtype, choose):
+    for case in cases(op, dtype):
+        kernel = kernel_for("triton", case, gpu.info)
+        if reason := kernel.unsupported():
+            pytest.skip(reason)
+        assert_right(gpu, kernel, choose(kernel))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        some((name, dtype) in USUAL, name, dtype)
+        for name, op in SHAPES.items()
+        for dtype in (
+            "tf32",
+            "float16",
+            "bfloat16",
+            *(("float8_e4m3", "float8_e5m2") * bool(op.scaled_operands("forward"))),
+        )
+    ],
+)
+def test_it_is_right_at_its_default_tiles(gpu, name, dtype):
+    check(gpu, SHAPES[name], dtype, lambda kernel: kernel.default_tile({}))
+
+
+@pytest.mark.gpu
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "op", [*(random_op(seed) for seed in range(32) if seed % 8 in (0, 2, 4, 5, 6)), *SHAPES.values()]
+)
+def test_it_is_right_at_random_tiles(gpu, op):
+    check(gpu, op, "float16", lambda kernel: random_tile(kernel, repr(kernel.case)))
+
+
+@pytest.mark.gpu
+@pytest.mark.every_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3"])
+def test_a_long_sum_is_right_whole_and_split(gpu, dtype):
+    kernel = kernel_for("triton", Case(Matmul(m=64, n=48, k=4112, transpose_b=True), "forward", dtype), gpu.info)
+    if reason := kernel.unsupported():
+        pytest.skip(reason)
+    for waves in (0, 1):
+        tile = kernel.default_tile({"waves": waves})
+        assert (kernel.blocking(tile).splits > 1) == bool(waves)
+        assert_right(gpu, kernel, tile)
+
+
+@pytest.mark.gpu
+@pytest.mark.every_gpu
+@pytest.mark.parametrize(("name", "dtype"), [("dense-aligned", "float8_e4m3"), ("attention-causal", "float16")])
+def test_it_is_right_on_each_generation(gpu, capfd, name, dtype):
+    try:
+        check(gpu, SHAPES[name], dtype, lambda kernel: kernel.default_tile({}))
+    except RuntimeError:
+        # Triton emits this packed add for sm_90.
+        if "a limit of the simulator: unsupported instruction add.s16x2" in capfd.readouterr().err:
+            pytest.skip("this simulator lacks add.s16x2")
+        raise
+
+
+@pytest.mark.gpu
+def test_a_users_triton_kernel_is_tuned_checked_and_timed_in_a_graph(cli):
+    layer, plugin = "matmul m=70 n=48 k=40 transpose_b=true dtype=fp16", ROOT / "examples" / "triton_matmul.py"
+    options = ["--backend", "triton", "--kernel", "my_matmul", "--trials", 2, "--samples", 2, "--format", "json"]
+    (row,) = json.loads(cli("run", layer, "--plugin", plugin, *options).stdout)
+    assert (row["status"], row["method"], row["exact"], row["tile_source"]) == ("ok", "graph", "passed", "tuned")
+
+
+@pytest.mark.parametrize(("sm", "joins"), [(89, False), (90, True), (100, True)])
+def test_it_joins_a_run_unasked_from_hopper_on(sm, joins):
+    assert backends()["triton"].joins(device(90).model_copy(update={"architecture": f"sm_{sm}"})) == joins
+
+
+LARGE = {
+    "matmul": Matmul(m=4096, n=4096, k=4096, transpose_b=True),
+    "dense": Dense(input=Vector(features=4096), batch=2048, units=4096),
+    "conv": Conv(input=image(256, 14, 14), batch=128, filters=256, kernel=3, padding=1, stride=2, relu=True),
+    "attention": Attention(input=sequences(4096, 4096), batch=2, heads=32, kv_heads=8, causal=True),
+    "attention-64": Attention(input=sequences(1024, 768), batch=8, heads=12),
+}
+OFTEN = {
+    ("matmul", "forward", "bfloat16", 90),
+    ("matmul", "forward", "bfloat16", 100),
+    ("dense", "forward", "float8_e4m3", 90),
+    ("conv", "gradient", "float16", 90),
+    ("attention", "forward", "bfloat16", 90),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "pass_", "dtype", "sm"),
+    [
+        some((name, pass_, dtype, sm) in OFTEN, name, pass_, dtype, sm)
+        for name, op in LARGE.items()
+        for pass_ in op.passes
+        for dtype in (
+            "tf32",
+            "float16" if name == "conv" else "bfloat16",
+            *["float8_e4m3"] * bool(op.scaled_operands(pass_)),
+        )
+        for sm in (90, 100)
+    ],
+)
+def test_default_tiles_use_the_gpus_fastest_instructions_and_do_not_spill(name, pass_, dtype, sm, tmp_path):
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    from gpubench.backends.triton.compiler import Specialised, compile_kernel
+
+    kernel = kernel_for("triton", Case(LARGE[name], pass_, dtype), device(sm))
+    programs = [call.program for call in kernel.calls(kernel.default_tile({}))]
+    cores = [one for one in programs if isinstance(one.constants, Specialised) and one.source != "masked_rows"]
+    assert cores
+    for program in cores:
+        compiled = compile_kernel(program, sm)
+        ptx = compiled.asm["ptx"]
+        assert {90: "wgmma.mma_async", 100: "tcgen05.mma"}[sm] in ptx
+        assert ("cp.async.bulk.tensor" if name in ("matmul", "dense") else "cp.async") in ptx
+        assert compiled.metadata.shared <= kernel.device.shared_bytes_per_block
+        (tmp_path / "kernel.ptx").write_text(ptx)
+        assembler = get_ptxas(sm).path
+        command = [assembler, "-v", f"--gpu-name=sm_{sm}a", tmp_path / "kernel.ptx", "-o", tmp_path / "kernel.o"]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        assert "serialized" not in log and re.search(r"\b0 bytes spill stores", log), log
