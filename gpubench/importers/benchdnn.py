@@ -59,7 +59,7 @@ def is_list(text: str) -> bool:
 
 
 def read_descriptors(text: str, path: Path = Path()) -> Found:
-    """`path` is where included files are looked for. benchdnn keeps a driver's lists in a folder of its name."""
+    """Reads a benchdnn list. Included files are found from `path`, whose folder or name may give the driver."""
     names = [path.absolute().parent.name, *path.name.split("_")[1:2]]
     reader = _Reader(_Options(next((name for name in names if name in _DRIVERS), None)))
     reader.read(text, (path,))

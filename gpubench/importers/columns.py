@@ -2,7 +2,8 @@
 
 import re
 
-from gpubench.importers.table import Table, column_name
+from gpubench.importers.table import Sheet, column_name
+from gpubench.ops import PASSES
 
 PAIRS = {
     "filter": "filter kernel kernel_size filter_size k",
@@ -10,7 +11,6 @@ PAIRS = {
     "stride": "stride strides",
     "dilation": "dilation dilations",
 }
-TIMED = ("forward", "coefficient", "gradient")
 
 _AXES = {"h": ("h", "height", "y"), "w": ("w", "width", "x")}
 
@@ -53,6 +53,18 @@ _COLUMNS = {
         "?count": "count b batch batches batch_count batchcount batch_size batchsize",
         "?forward": "time_ms ms",
     },
+    "attention": {
+        "queries": "queries q_len seq_len_q seqlen_q query_length",
+        "heads": "heads num_heads n_heads nheads",
+        "head_size": "head_dim head_size headdim",
+        "?batch": "batch batch_size b",
+        "?keys": "keys kv_len seq_len_k seq_len_kv seqlen_k key_length",
+        "?kv_heads": "kv_heads num_kv_heads num_key_value_heads",
+        "?causal": "causal is_causal",
+        "?window": "window sliding_window",
+        "?forward": "time_ms ms fwd_ms forward_ms",
+        "?gradient": "bwd_ms gradient_ms",
+    },
     "rnn": {
         "hidden": "hidden hidden_units hidden_size units",
         "batch": "batch batch_size n",
@@ -74,8 +86,8 @@ _COMMON = {
 _OPERAND = re.compile(r"[a-z]+[0-9]+\w*:[a-z]\w*")
 # Headings that would change the work, with the values under them that do not.
 _WOULD_MATTER = {
-    r"pad": {"", "0"},
-    r"trans(?!fer|form)|bidir|deconv": {"", "0", "n", "f", "no", "false"},
+    r"pad|window": {"", "0"},
+    r"trans(?!fer|form)|bidir|deconv|causal|mask": {"", "0", "n", "f", "no", "false"},
     r"stride(?!_?[a-e]$)|dilat|group|batch|density|depth|^d$|^t$|directions|layers": {"", "0", "1", "n", "false"},
 }
 
@@ -91,14 +103,16 @@ def best_kind(headings: list[str]) -> tuple[int, str]:
     return max((len({at for found in _places(kind, headings).values() for at in found}), kind) for kind in _COLUMNS)
 
 
-def columns_of(table: Table) -> tuple[str, dict[str, int]]:
+def columns_of(table: Sheet) -> tuple[str, dict[str, int]]:
     """The table's kind, and the place of each column that is used."""
     first = table.rows[0][1] if table.rows else []
     operands = [at for at, cell in enumerate(first[: len(table.headings)]) if _OPERAND.fullmatch(cell)]
     headings = ["" if at in operands else heading for at, heading in enumerate(table.headings)]
     known, kind = best_kind(headings)
     if known < 2:
-        raise ValueError("not an ONNX model, a benchdnn list, or a table with a header of conv, GEMM or RNN columns")
+        raise ValueError(
+            "not an ONNX model, a benchdnn list, or a table with a header of conv, GEMM, attention or RNN columns"
+        )
     places = _places(kind, headings)
     if missing := [column for column, found in places.items() if not found and not column.startswith("?")]:
         raise ValueError(f"it looks like a table of {kind} shapes, but has no column {', '.join(missing)}")
@@ -107,20 +121,20 @@ def columns_of(table: Table) -> tuple[str, dict[str, int]]:
     columns = {column.lstrip("?"): found[0] for column, found in places.items() if found}
     if lone := [pair for pair in PAIRS if (f"{pair}_h" in columns) != (f"{pair}_w" in columns)]:
         raise ValueError(f"it has only one of the columns {lone[0]}_h and {lone[0]}_w")
-    if not ("device" in columns and columns.keys() & {*TIMED}):  # times of no device, or a device with no times
-        columns = {name: at for name, at in columns.items() if name not in (*TIMED, "device")}
+    if not ("device" in columns and columns.keys() & {*PASSES}):  # times of no device, or a device with no times
+        columns = {name: at for name, at in columns.items() if name not in (*PASSES, "device")}
     for name, at in zip(("a_operand", "b_operand"), operands, strict=False):
         columns[name] = at
     _require_harmless(table, [at for at in range(len(headings)) if at not in columns.values()])
     return kind, columns
 
 
-def _require_harmless(table: Table, unused: list[int]) -> None:
+def _require_harmless(table: Sheet, unused: list[int]) -> None:
     for at in unused[:1000]:
         for pattern, harmless in _WOULD_MATTER.items():
             values = (cells[at].lower() for _, cells in table.rows if at < len(cells))
             if re.search(pattern, column_name(table.headings[at])) and not harmless.issuperset(values):
                 raise ValueError(
                     f"the column {table.headings[at]!r:.60} seems to change the work, but it is not one that is read. "
-                    "Give it a heading from docs/networks.md, or remove it"
+                    "Give it a heading from docs/importing.md, or remove it"
                 )

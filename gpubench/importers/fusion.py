@@ -55,7 +55,7 @@ def _collect(nodes: list[Node], found: Found, passes: tuple[str, ...] | None) ->
                 min(one.size, node.output.size or one.size) * one.itemsize for one in (*node.operands, node.output)
             )
             is_arithmetic = node.kind not in ("copy", "cat", "constant")
-            flops = node.product_flops or node.output.size * is_arithmetic
+            flops = node.output.size * is_arithmetic if node.product_flops is None else node.product_flops
             found.leave(node.label, flops, moved * (node.kind != "constant"), node.product_flops is not None)
 
 

@@ -26,7 +26,7 @@ class _Builder:
         self.flowing: Input | None = None
 
     def count(self, key: str, default: int | None = None) -> int:
-        value = whole(self.config.get(key)) or default
+        value = default if self.config.get(key) is None else whole(self.config[key])
         if type(value) is not int or value < 1:
             raise ValueError(
                 f"{key}: expected a whole number, got {value!r:.40}" if key in self.config else f"{key} is missing"
@@ -100,7 +100,7 @@ def _llama(b: _Builder) -> None:
     )
     is_qwen, eps = config["model_type"] == "qwen2", config.get("rms_norm_eps", 1e-6)
     bias, mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
-    window = config.get("sliding_window") if config["model_type"] == "mistral" else None
+    window = b.count("sliding_window") if config["model_type"] == "mistral" and config.get("sliding_window") else None
     if is_qwen and config.get("use_sliding_window"):
         raise ValueError("use_sliding_window: Qwen2's windows on only some blocks are not read")
     hidden = b.embed("embedding", b.new_steps(context), b.count("vocab_size"), width)

@@ -34,14 +34,14 @@ class Mismatch(Exception):
     """A node's input does not fit its weights, so some shape before it cannot be trusted."""
 
 
-class LeftOut(Exception):
+class NoLayer(Exception):
     """A node has no layer, for this reason if one needs saying."""
 
 
 def _planar(values: Any, fill: int) -> list[int]:
     """A one-dimensional window or image is one row."""
     if len(values) not in (1, 2):
-        raise LeftOut(f"{len(values)}D")
+        raise NoLayer(f"{len(values)}D")
     return [fill, *values][-2:]
 
 
@@ -95,11 +95,11 @@ class Layers:
         try:
             return self._makers[node.op_type](node, attributes(node))
         except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise LeftOut(str(error) if isinstance(error, ValueError) else "malformed") from None
+            raise NoLayer(str(error) if isinstance(error, ValueError) else "malformed") from None
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if (shape := self._shapes.of(name)) is None:
-            raise LeftOut("shape unknown")
+            raise NoLayer("shape unknown")
         return shape
 
     def _image(self, node: Any) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Layers:
 
     def _transposed(self, node: Any, settings: dict[str, Any]) -> Op:
         if "output_shape" in settings or settings.get("auto_pad", "NOTSET").startswith("SAME"):
-            raise LeftOut("padding not spelt out")
+            raise NoLayer("padding not spelt out")
         fields, (channels, filters, *kernel) = self._image(node), self._shape(node.input[1])
         _require_fit(fields["input"].channels, channels, "channels")
         groups, extra = settings.get("group", 1), _planar(settings.get("output_padding", [0]), 0)
@@ -125,7 +125,7 @@ class Layers:
     def _embedding(self, node: Any, settings: dict[str, Any]) -> Op:
         table, tokens = (self._shapes.of(name) or () for name in node.input)
         if node.input[0] in self._from_data or len(table) != 2 or not tokens or settings.get("axis"):
-            raise LeftOut
+            raise NoLayer
         rows = as_rows((*tokens, 1), self._batch, has_steps=True)
         source = validate(Sequences, {"steps": rows["input"].steps, "vocabulary": table[0]})
         return validate(Embedding, rows | {"input": source, "units": table[1]})
@@ -158,7 +158,7 @@ class Layers:
             for name, side in zip(node.input, ("q", "kv", "kv"), strict=False)
         )
         if q[-1] != v[-1]:
-            raise LeftOut("values of another size")
+            raise NoLayer("values of another size")
         keys = k[2] + (self._shape(node.input[4])[2] if any(node.input[4:5]) else 0)
         return validate(
             Attention, as_attention(q, (*k[:2], keys, k[3]), self._batch, Mask(bool(settings.get("is_causal"))))
@@ -177,13 +177,13 @@ class Layers:
             return validate(kind, fields | {"kernel": fields["input"].shape[1:]})
         window = _window(settings, fields["input"], settings["kernel_shape"])
         if window.pop("dilation") != [1, 1]:
-            raise LeftOut("dilated")
+            raise NoLayer("dilated")
         return validate(kind, fields | window | {"ceil_mode": bool(settings.get("ceil_mode"))})
 
     def _mean(self, node: Any, settings: dict[str, Any]) -> Op:
         axes = settings.get("axes", self._shapes.values.get("".join(node.input[1:]), ()))
         if len(self._shapes.of(node.input[0]) or ()) != 4 or sorted(axis % 4 for axis in axes) != [2, 3]:
-            raise LeftOut
+            raise NoLayer
         return self._pool(node, settings)
 
     def _lrn(self, node: Any, settings: dict[str, Any]) -> Op:

@@ -13,7 +13,7 @@ from gpubench.importers.found import Found
 from gpubench.importers.fusion import fuse, share_keys
 from gpubench.importers.graph import Mask, Node, Value
 from gpubench.importers.onnx_file import load_graph
-from gpubench.importers.onnx_layers import Layers, LeftOut, Mismatch
+from gpubench.importers.onnx_layers import Layers, Mismatch, NoLayer
 from gpubench.importers.onnx_shapes import Shapes, attributes
 from gpubench.importers.probing import ARITHMETIC
 from gpubench.ops import Attention
@@ -75,7 +75,7 @@ class _Graph:
                 self._shapes.element_type(name),
                 self._shapes.values.get(name),
             )
-            bits = re.search(r"\d+", element)
+            bits = re.search(r"\d+", {"bool": "8", "double": "64"}.get(element, element))
             value = Value(shape, _DTYPES.get(element), max(int(bits[0]) // 8, 1) if bits else 4, name in self._data)
             value.scalar = (
                 float(known.item()) if known is not None and known.size == 1 and known.dtype.kind in "fiu" else None
@@ -120,11 +120,11 @@ class _Graph:
     def _as_layer(self, node: Node, source: Any) -> None:
         try:
             if (element := self._shapes.element_type(source.input[0])) not in _DTYPES:
-                raise LeftOut("" if source.op_type == "Gather" else element)
+                raise NoLayer("" if source.op_type == "Gather" else element)
             node.op, node.output.dtype = self._layers.op_of(source), _DTYPES[element]
         except Mismatch as mismatch:
             raise Mismatch(f"the {node.label} {node.name or source.output[0]!r:.80} {mismatch}") from None
-        except LeftOut as reason:
+        except NoLayer as reason:
             node.label += f" ({reason})" if str(reason) else ""
             return
         node.kind = "matmul" if node.op.stands_alone else "layer"
@@ -150,7 +150,7 @@ def _mask(node: Node, source: Any) -> Mask | None:
 
 
 def _product_flops(node: Node) -> int:
-    """0 where it cannot be told."""
+    """The FLOPs of a product that has no layer, or 0 if its shapes do not tell."""
     first, others = node.inputs[0].shape, [one.shape for one in node.inputs[1:] if one.shape and len(one.shape) > 2]
     if "Conv" in node.label:
         return 2 * node.output.size * math.prod(others[0][1:]) if others else 0

@@ -38,7 +38,7 @@ class Formula(NamedTuple):
     nodes: frozenset[Node]
 
 
-class _Probe(NamedTuple):
+class _Response(NamedTuple):
     values: Any
     nodes: frozenset[Node]
 
@@ -54,12 +54,12 @@ def _name_of(values: Any) -> str | None:
     return name if error < _TOLERANCE else None
 
 
-def _probes(node: Node, earlier: dict[Value, dict[Value, _Probe]]) -> dict[Value, _Probe]:
+def _probes(node: Node, earlier: dict[Value, dict[Value, _Response]]) -> dict[Value, _Response]:
     """For each value that the node's output alone depends on, what the output is if that value is the row."""
     keeps_values = node.kind in ("view", "copy") and node.inputs[0].shape == node.output.shape
     function = (lambda x, *rest: x) if keeps_values else ARITHMETIC.get(node.kind)
     inputs = node.inputs[:1] if keeps_values else node.inputs
-    given = {one: earlier.get(one, {}) | {one: _Probe(_ROW, frozenset())} for one in inputs if one.scalar is None}
+    given = {one: earlier.get(one, {}) | {one: _Response(_ROW, frozenset())} for one in inputs if one.scalar is None}
     if function is None or not given or not node.output.is_data:
         return {}
     probes = {}
@@ -67,7 +67,7 @@ def _probes(node: Node, earlier: dict[Value, dict[Value, _Probe]]) -> dict[Value
         nodes = frozenset([node]).union(*(each[source].nodes for each in given.values()))
         with suppress(TypeError, ValueError), np.errstate(all="ignore"):
             if len(nodes) <= _MOST_NODES:
-                probes[source] = _Probe(
+                probes[source] = _Response(
                     function(*(given[one][source].values if one in given else one.scalar for one in inputs)), nodes
                 )
     return probes
@@ -75,7 +75,7 @@ def _probes(node: Node, earlier: dict[Value, dict[Value, _Probe]]) -> dict[Value
 
 def formulas(nodes: Sequence[Node]) -> Iterator[Formula]:
     """From the last on, each as large as it can be. No two share a node, and nothing else reads their insides."""
-    probes: dict[Value, dict[Value, _Probe]] = {}
+    probes: dict[Value, dict[Value, _Response]] = {}
     for node in nodes:
         probes[node.output] = _probes(node, probes)
     taken: set[Node] = set()

@@ -16,6 +16,7 @@ from gpubench.results.store import slug
 from gpubench.suite import Suite
 from gpubench.suite.reader import parse_suite
 from gpubench.suite.writer import clean, merged, save_suite, sealed, suite_text
+from gpubench.units import counted
 
 BACKEND = "published"
 
@@ -27,7 +28,7 @@ def name_of(source: Path) -> str:
 
 
 def as_suite(found: Found, source: Path) -> tuple[Suite, str]:
-    """And its text."""
+    """What was found as a validated suite, and that suite's TOML."""
     comments = [f"Imported from {clean(source.name)}.", *map(clean, found.notes), *found.left_out_lines()]
     top = {"name": name_of(source)} | ({"model": True} if found.is_model else {})
     text = suite_text(top, merged(found.layers), comments, list(found.omissions.values()))
@@ -36,12 +37,13 @@ def as_suite(found: Found, source: Path) -> tuple[Suite, str]:
 
 
 def write_suite(found: Found, source: Path, path: Path, force: bool) -> str:
-    """Gives a line that says what was written."""
+    """Writes the suite, and returns a line that says what was written."""
     if path.resolve() == source.resolve():
         raise InputError(f"--out: {path} is the file being imported")
     suite, text = as_suite(found, source)
     save_suite(sealed(text), path, force)
-    return f"Wrote {path}: {sum(layer.repeat for layer in suite.layers)} layers, {len(suite.layers)} of them distinct."
+    layers = counted(sum(layer.repeat for layer in suite.layers), "layer")
+    return f"Wrote {path}: {layers}, {len(suite.layers)} of them distinct."
 
 
 def _run(found: Found, source: Path, device: str, times: list[Published]) -> Run:

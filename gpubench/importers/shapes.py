@@ -1,25 +1,24 @@
-"""Tables of convolutions, matrix products or recurrent layers, a row each, with or without published times."""
+"""Tables of convolutions, products, attention or recurrent layers, a row each, with or without published times."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
 from gpubench.errors import blaming
-from gpubench.importers.columns import TIMED, best_kind, columns_of
+from gpubench.importers.columns import best_kind, columns_of
 from gpubench.importers.found import Found, Published
-from gpubench.importers.table import Table, column_name, read_table
-from gpubench.ops import OPS, Case, Conv, Image, Matmul, Op, Sequences
+from gpubench.importers.table import Sheet, column_name, read_table
+from gpubench.ops import OPS, PASSES, Attention, Case, Conv, Image, Matmul, Op, Sequences
 from gpubench.suite.names import choose, dtype_name, pass_name
 from gpubench.suite.schema import validate
 
 _DTYPES = {"f32": "float32", "f16": "float16", "single": "float32", "xf32": "tf32"}
-_PASSES = {"fprop": "forward", "dgrad": "gradient", "wgrad": "coefficient"}
 _FLAGS = dict.fromkeys(("1", "t", "true", "yes"), True) | dict.fromkeys(("0", "n", "f", "false", "no"), False)
 _NO_TIME = ("", "-", "n/a", "na", "nan", "#n/a")
 
 
 class _Row:
-    def __init__(self, table: Table, columns: dict[str, int], cells: list[str]) -> None:
+    def __init__(self, table: Sheet, columns: dict[str, int], cells: list[str]) -> None:
         if len(cells) > len(table.headings):
             hint = "a decimal comma needs quotes, or semicolons between the cells"
             raise ValueError(f"it has {len(cells)} cells, but the header has {len(table.headings)}; {hint}")
@@ -49,9 +48,10 @@ def _conv(row: _Row) -> Op:
     counts = {"batch": row.whole("n", 1), "filters": row.whole("k"), "groups": row.whole("groups", 1)}
     conv = validate(Conv, {"input": image, **fields, **counts, "bias": row.flag("bias")})
     for axis, size in (("h", conv.output.height), ("w", conv.output.width)):
-        if (given := row.whole(f"out_{axis}", size)) != size:
+        # Some tables, as DeepBench's, leave out the rounding of a strided size.
+        if abs((given := row.read(f"out_{axis}", row.table.real, size)) - size) >= 1:
             raise ValueError(
-                f"the output's {axis} is given as {given}, but the input, filter, stride and padding make it {size}"
+                f"the output's {axis} is given as {given:g}, but the input, filter, stride and padding make it {size}"
             )
     return conv
 
@@ -78,6 +78,16 @@ def _rnn(row: _Row) -> Op:
     return validate(OPS[kind], fields | {"direction": "both" if row.flag("bidirectional") else "forward"})
 
 
+def _attention(row: _Row) -> Op:
+    """Fields at their defaults are left out, as a suite would leave them, so that the times join its own."""
+    heads, steps = row.whole("heads"), row.whole("queries")
+    source = validate(Sequences, {"steps": steps, "features": heads * row.whole("head_size")})
+    usual = {"kv_heads": heads, "keys": steps, "window": 0}
+    given = {name: size for name, default in usual.items() if row.text(name) and (size := row.whole(name)) != default}
+    fields = {"input": source, "batch": row.whole("batch", 1), "heads": heads, "causal": row.flag("causal")}
+    return validate(Attention, fields | given)
+
+
 def _dtype(row: _Row) -> str:
     """fp16_mixed and fp16_pseudo both keep 16 bits and sum in 32. hipBLASLt writes f16_r, and CUTLASS f16:nhwc."""
 
@@ -88,14 +98,16 @@ def _dtype(row: _Row) -> str:
     return str(row.read("precision", named) or row.read("a_operand", named) or "float32")
 
 
-def _passes(row: _Row, op: Op) -> tuple[str, ...] | None:
-    if chosen := row.read("pass", lambda cell: pass_name(_PASSES.get(cell.lower(), cell))):
+def _passes(row: _Row, op: Op, columns: dict[str, int]) -> tuple[str, ...] | None:
+    if chosen := row.read("pass", pass_name):
         return (chosen,)
+    if isinstance(op, Attention) and "forward" in columns and "gradient" not in columns:
+        return ("forward",)
     return ("forward",) if row.text("set").lower().startswith("inference") and len(op.passes) > 1 else None
 
 
 def _times(row: _Row, op: Op) -> list[Published]:
-    times = {name: row.read(name, row.table.real) for name in TIMED if row.text(name).lower() not in _NO_TIME}
+    times = {name: row.read(name, row.table.real) for name in PASSES if row.text(name).lower() not in _NO_TIME}
     if not row.text("device") or not all(times.values()):
         raise ValueError(
             "a time of zero cannot be compared; leave it blank" if row.text("device") else "the device is blank"
@@ -107,7 +119,7 @@ def _times(row: _Row, op: Op) -> list[Published]:
 
 
 def read_shapes(text: str, has_batch: bool = False) -> Found:
-    """`has_batch` says that --batch was given."""
+    """Reads a table's rows as layers, with any published times. `has_batch` says that --batch was given."""
     table, found = read_table(text, lambda headings: best_kind(headings)[0]), Found()
     kind, columns = columns_of(table)
     if kind == "conv" and "n" not in columns and not has_batch:
@@ -121,7 +133,7 @@ def read_shapes(text: str, has_batch: bool = False) -> Found:
             if column_name(cells[0]) in ("total", "totals", "sum", "mean", "average"):
                 raise ValueError(f"'{cells[0]}' looks like a row of totals rather than a layer; remove or rename it")
             row = _Row(table, columns, cells)
-            op, group = {"conv": _conv, "gemm": _gemm, "rnn": _rnn}[kind](row), row.text("set")
+            op, group = {"conv": _conv, "gemm": _gemm, "attention": _attention, "rnn": _rnn}[kind](row), row.text("set")
             if "device" in columns:
                 found.times += _times(row, op)
                 if (op, _dtype(row)) in timed:  # another device's row for the same layer
@@ -130,5 +142,5 @@ def read_shapes(text: str, has_batch: bool = False) -> Found:
             name = row.text("name") or f"{group or op.name}-{len(timed) or number}"
             if row.whole("repeat", 1) < 1:
                 raise ValueError("repeat: must be at least 1")
-            found.add(name, op, row.whole("repeat", 1), _passes(row, op), _dtype(row))
+            found.add(name, op, row.whole("repeat", 1), _passes(row, op, columns), _dtype(row))
     return found

@@ -43,7 +43,7 @@ _BY_OPENING = {
 
 
 def _is_onnx(path: Path) -> bool:
-    """ValueError for a format that is known, and not read."""
+    """Whether the file is an ONNX model. ValueError for a known format that import does not read."""
     with path.open("rb") as file:
         opening, ending = file.read(8), path.suffix.lower()
     is_model = opening.startswith(b"\x08")  # the number of its IR version
@@ -66,7 +66,7 @@ def read_source(
     mode: str | None = None,
     steps: int | None = None,
 ) -> Found:
-    """`sizes` are those of an ONNX model's symbolic dimensions. InputError if the file gives no layer."""
+    """Reads a model, table or list as layers, or raises InputError. `sizes` fix ONNX's symbolic dimensions."""
     with blaming(str(path)):
         is_config, is_onnx = path.suffix.lower() == ".json", not is_module(str(path)) and _is_onnx(path)
         if sizes and not is_onnx:

@@ -20,7 +20,7 @@ def column_name(heading: str) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class Sheet:
     headings: list[str]
     rows: list[tuple[int, list[str]]]  # each with its line
     decimal_marks: set[str]  # those that the file shows it uses
@@ -57,7 +57,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         raise ValueError(f"line {reader.line_num}: not valid CSV: {error}") from None
 
 
-def read_table(text: str, known: Callable[[list[str]], int]) -> Table:
+def read_table(text: str, known: Callable[[list[str]], int]) -> Sheet:
     """The header is the early line, split at whichever delimiter, in which `known` counts the most columns."""
     lines = text.split("\n")
     early = [(number, line) for number, line in enumerate(lines) if line.strip(f"{_DELIMITERS} ")][:_HEADER_WITHIN]
@@ -73,7 +73,7 @@ def read_table(text: str, known: Callable[[list[str]], int]) -> Table:
     records = [(line, cells) for line, cells in records if not cells[0].startswith("#") or _has_numbers(cells)]
     # "#1 stem" is a layer's name. A mark that stands apart, or before a bare number, comments its row out.
     rows = [(line, cells) for line, cells in records if not _is_commented_out(cells[0], headings[0])]
-    return Table(headings, rows, _decimal_marks([cells for _, cells in rows], delimiter), len(records) - len(rows))
+    return Sheet(headings, rows, _decimal_marks([cells for _, cells in rows], delimiter), len(records) - len(rows))
 
 
 def _has_numbers(cells: list[str]) -> bool:

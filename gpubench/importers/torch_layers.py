@@ -11,7 +11,7 @@ from gpubench.ops import OPS, Attention, BatchNorm, Dense, Embedding, GroupNorm,
 from gpubench.suite.schema import validate
 
 
-class Call:
+class AtenCall:
     """One call of an operator."""
 
     def __init__(self, name: str, arguments: dict[str, Any], batch: int, is_data: Callable[[Any], bool]) -> None:
@@ -45,7 +45,7 @@ def read_mask(tensor: Any) -> Mask | None:
     return None
 
 
-def _linear(call: Call) -> Op:
+def _linear(call: AtenCall) -> Op:
     if call.is_data(call["weight"]):
         rows, (n, k) = math.prod(call.shape[:-1]), call["weight"].shape
         return validate(Matmul, {"m": rows, "n": n, "k": k, "transpose_b": True})
@@ -54,7 +54,7 @@ def _linear(call: Call) -> Op:
     )
 
 
-def _product(call: Call) -> Op:
+def _product(call: AtenCall) -> Op:
     *bias, left, right = (value for value in call.arguments.values() if hasattr(value, "shape"))
     a, b = (1, *left.shape)[-max(left.ndim, 2) :], (*right.shape, 1)[: max(right.ndim, 2)]
     if len(b) == 2 and not call.is_data(right):
@@ -64,7 +64,7 @@ def _product(call: Call) -> Op:
     )
 
 
-def _convolution(call: Call) -> Op:
+def _convolution(call: AtenCall) -> Op:
     first, second, *kernel = call["weight"].shape
     window = {name: call.pair(name, fill) for name, fill in (("stride", 1), ("padding", 0), ("dilation", 1))}
     fields = (
@@ -80,7 +80,7 @@ def _convolution(call: Call) -> Op:
     return validate(OPS["conv"], fields | {"filters": first})
 
 
-def _pool(call: Call) -> Op:
+def _pool(call: AtenCall) -> Op:
     if any(one != 1 for one in call.arguments.get("dilation", ())):
         raise ValueError("dilated")
     kernel = call.pair("kernel_size", 1)
@@ -92,7 +92,7 @@ def _pool(call: Call) -> Op:
     return validate(OPS[call.name[:8]], as_image(call.shape) | window | {"ceil_mode": call["ceil_mode"]})
 
 
-def _global_pool(call: Call) -> Op:
+def _global_pool(call: AtenCall) -> Op:
     is_mean = call.name == "mean"
     if len(call.shape) != 4 or (is_mean and sorted(axis % 4 for axis in call.arguments.get("dim") or ()) != [2, 3]):
         raise ValueError("")
@@ -102,7 +102,7 @@ def _global_pool(call: Call) -> Op:
     return validate(OPS["avg_pool"], as_image(call.shape) | {"kernel": [size // count for size, count in parts]})
 
 
-def _row_norm(call: Call) -> Op:
+def _row_norm(call: AtenCall) -> Op:
     axes = len(call["normalized_shape"])
     fields = as_rows((*call.shape[:-axes], math.prod(call.shape[-axes:])), call.batch) | {
         "eps": call["eps"] or 2.0**-23
@@ -112,18 +112,18 @@ def _row_norm(call: Call) -> Op:
     return validate(OPS["layer_norm"], fields | {"bias": call["bias"] is not None})
 
 
-def _batch_norm(call: Call) -> Op:
+def _batch_norm(call: AtenCall) -> Op:
     return validate(
         BatchNorm, as_image(call.shape) | {"eps": call["eps"], "training": bool(call.arguments.get("training"))}
     )
 
 
-def _group_norm(call: Call) -> Op:
+def _group_norm(call: AtenCall) -> Op:
     groups = call.arguments.get("num_groups") or call.arguments.get("group") or call.shape[1]
     return validate(GroupNorm, as_image(call.shape) | {"eps": call["eps"], "groups": groups})
 
 
-def _attention(call: Call) -> Op:
+def _attention(call: AtenCall) -> Op:
     keys = tuple(call["key"].shape)
     if call["value"].shape[-1] != call.shape[-1]:
         raise ValueError("values of another size")
@@ -133,24 +133,26 @@ def _attention(call: Call) -> Op:
     return validate(Attention, as_attention(call.shape, keys, call.batch, mask))
 
 
-def _embedding(call: Call) -> Op:
+def _embedding(call: AtenCall) -> Op:
     rows = as_rows((*call["indices"].shape, 1), call.batch, has_steps=True)
     source = validate(Sequences, {"steps": rows["input"].steps, "vocabulary": call.shape[0]})
     return validate(Embedding, rows | {"input": source, "units": call.shape[1]})
 
 
-def recurrent_layers(call: Call) -> list[Op]:
+def recurrent_layers(call: AtenCall) -> list[Op]:
     if "batch_first" not in call.arguments or len(call.shape) != 3:
         raise ValueError("packed")
     steps, batch = call.shape[1::-1] if call["batch_first"] else call.shape[:2]
     units, both, kind = call["params"][1].shape[1], call["bidirectional"], OPS[call.name.partition("_")[0]]
+    if call.name == "lstm" and len(call["params"][1]) != 4 * units:
+        raise ValueError("projected")
     fields = {"batch": batch, "units": units, "direction": "both" if both else "forward"}
     widths = [call.shape[2], *[units * (1 + both)] * (call["num_layers"] - 1)]
     return [validate(kind, fields | {"input": Sequences(steps=steps, features=width)}) for width in widths]
 
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-MAKERS: dict[str, Callable[[Call], Op]] = {
+MAKERS: dict[str, Callable[[AtenCall], Op]] = {
     "linear": _linear,
     "convolution": _convolution,
     "embedding": _embedding,

@@ -15,11 +15,11 @@ from gpubench.importers.found import Found
 from gpubench.importers.fusion import fuse, share_keys
 from gpubench.importers.graph import Node, Value
 from gpubench.importers.probing import ARITHMETIC
-from gpubench.importers.torch_layers import MAKERS, RECURRENT, Call, read_mask, recurrent_layers
+from gpubench.importers.torch_layers import MAKERS, RECURRENT, AtenCall, read_mask, recurrent_layers
 from gpubench.ops import Attention
 
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
-_PRODUCT = re.compile(r"mm|matmul|linear(?!\dd)|conv(?!ert)|attention|lstm|gru|rnn|^(mv|addmv)$")
+_PRODUCT = re.compile(r"mm(?![a-z])|matmul|linear(?!\dd)|conv(?!ert)|attention|lstm|gru|rnn|^(mv|addmv)$")
 _KINDS = {
     **dict.fromkeys(("clone", "_to_copy"), "copy"),
     **dict.fromkeys(("where", "masked_fill"), "where"),
@@ -94,14 +94,14 @@ class _Tracer(TorchDispatchMode):
         elif arguments.get("approximate") == "tanh":
             node.kind = "gelu_tanh"
         elif name in (*MAKERS, *RECURRENT):
-            self._as_layers(node, Call(name, arguments, self.batch, lambda tensor: self.value(tensor).is_data))
+            self._as_layers(node, AtenCall(name, arguments, self.batch, lambda tensor: self.value(tensor).is_data))
         if node.op is None and _PRODUCT.search(name):
             weights = next((one for one in node.inputs[1:] if one.shape and len(one.shape) > 1), None)
             node.product_flops = (
                 2 * node.output.size * weights.size // weights.shape[0] if weights and weights.shape else 0
             )
 
-    def _as_layers(self, node: Node, call: Call) -> None:
+    def _as_layers(self, node: Node, call: AtenCall) -> None:
         try:
             if not node.output.dtype:
                 raise ValueError("in another dtype")
@@ -144,7 +144,7 @@ def trace(model: Model) -> tuple[list[Node], int]:
 
 
 def read_module(source: str, trains: bool | None = None) -> Found:
-    """By default a module in training mode gives a training step, and any other its forward pass."""
+    """Traces a module into layers: by default a training step if it is in training mode, else its forward pass."""
     found = Found(is_model=True)
     try:
         model = load_model(source)

@@ -8,16 +8,16 @@ from gpubench.suite import limits
 from gpubench.suite.model import Entry, Suite
 
 # Each case with its layer's place in the network, forward and then backward. A repeated layer has several places.
-Network = list[tuple[int, Entry]]
+OrderedCases = list[tuple[int, Entry]]
 
 
-def chains_of(suite: Suite, entries: list[Entry], option: str) -> list[Network]:
+def chains_of(suite: Suite, entries: list[Entry], option: str) -> list[OrderedCases]:
     """One for each dtype and batch. InputError naming the layer where the chain breaks."""
     with blaming(f"{suite.source}: {option}"):
         return _chains(entries)
 
 
-def _chains(entries: list[Entry]) -> list[Network]:
+def _chains(entries: list[Entry]) -> list[OrderedCases]:
     counted = [entry for entry in entries if entry.repeat and entry.variant_of is None]
     names = list(dict.fromkeys(entry.layer for entry in counted))
     groups: dict[tuple[str, int], dict[str, dict[str, Entry]]] = defaultdict(lambda: defaultdict(dict))
@@ -37,7 +37,7 @@ def _any(passes: dict[str, Entry]) -> Entry:
     return next(iter(passes.values()))
 
 
-def _network(layers: list[dict[str, Entry]]) -> Network:
+def _network(layers: list[dict[str, Entry]]) -> OrderedCases:
     limits.require_within(sum(_any(passes).repeat for passes in layers), limits.LAYERS, "layers with their repeats")
     layers = [passes for passes in layers for _ in range(_any(passes).repeat)]
     for passes in layers:

@@ -12,11 +12,12 @@ from gpubench.units import listing
 
 @dataclass(frozen=True)
 class Variant:
-    """A layer at another density, or in one bucket of lengths. It is no part of the step."""
+    """A layer at another density or swept size, or in one bucket of lengths. It is no part of the step."""
 
     label: str
     op: Op
     share: float | None = None  # of the batches, for a bucket
+    sweep: dict[str, int] = field(default_factory=dict)
 
     def name(self, layer: str) -> str:
         return f"{layer}@{self.label}"
@@ -34,6 +35,7 @@ class Layer:
     repeat: int = 1  # how often the network has it; 0 for an aside
     variants: tuple[Variant, ...] = ()
     tied: bool = False  # its weights are another layer's
+    sweep: dict[str, int] = field(default_factory=dict)  # the first value of each size that is swept
 
     def describe(self) -> dict[str, Any]:
         """The layer as a suite file would give it with nothing left to defaults."""
@@ -110,8 +112,10 @@ class Entry:
     repeat: int = 1
     variant_of: str | None = None
     share: float | None = None
+    sweep: dict[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def place(self) -> dict[str, Any]:
         """How the case counts in its suite."""
-        return {"layer": self.layer, "repeat": self.repeat, "variant_of": self.variant_of, "batch_share": self.share}
+        variant = {"variant_of": self.variant_of, "batch_share": self.share, "sweep": self.sweep}
+        return {"layer": self.layer, "repeat": self.repeat} | variant

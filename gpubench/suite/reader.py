@@ -11,6 +11,7 @@ from gpubench.errors import blaming, suggest
 from gpubench.files import PACKAGE
 from gpubench.ops import OPS
 from gpubench.suite import limits
+from gpubench.suite.inline import inline_table, is_inline
 from gpubench.suite.layers import read_layers
 from gpubench.suite.model import Suite
 from gpubench.suite.schema import SuiteKeys, validate
@@ -25,8 +26,12 @@ def bundled_suites() -> dict[str, Path]:
 
 
 def load_suite(source: str | os.PathLike[str]) -> Suite:
-    """Reads a suite file, or the bundled suite of that name. Raises InputError if anything in it is wrong."""
-    path = _locate(os.fspath(source))
+    """Reads a suite file, a bundled suite's name or one layer inline. Raises InputError if anything in it is wrong."""
+    text = os.fspath(source)
+    if is_inline(text) and not os.path.exists(text):  # noqa: PTH110 (Path raises on a name that is too long)
+        with blaming(f'"{text}"'):
+            return _suite_of(inline_table(text), Path(text))
+    path = _locate(text)
     with blaming(str(path)):
         return parse_suite(read_text(path, limits.FILE_BYTES), path)
 
@@ -41,6 +46,10 @@ def parse_suite(text: str, path: Path) -> Suite:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"not valid TOML: {error}") from None
+    return _suite_of(table, path)
+
+
+def _suite_of(table: dict[str, Any], path: Path) -> Suite:
     if "layers" in table:
         if "layer" in table:
             raise ValueError("it has both [[layer]] and [[layers]], which leaves their order unclear; use one")
@@ -89,5 +98,7 @@ def _locate(source: str) -> Path:
             return bundled[source]
         if path.exists():
             return path
+        if source in OPS:
+            raise ValueError('an inline layer needs its sizes, all in quotes, as in "matmul m=8 n=512 k=512"')
         nearby = [str(other) for other in sorted(path.parent.glob("*.toml"))]
         raise ValueError(f"no such file or bundled suite; {suggest(source, [*bundled, *nearby])}")

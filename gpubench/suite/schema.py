@@ -36,6 +36,11 @@ def listed(value: Any) -> list[Any]:
     return _distinct(_as_list(value))
 
 
+def _unswept(value: Any) -> Any:
+    """A list of batches is a sweep already."""
+    return value["sweep"] if isinstance(value, dict) and value.keys() == {"sweep"} else value
+
+
 def _named(tile: Any) -> Any:
     if isinstance(tile, list) and len(tile) != 3:
         raise ValueError(f"a tile written as a list has three numbers, [x, y, z]; got {len(tile)}")
@@ -68,6 +73,7 @@ _Name = Annotated[str, AfterValidator(_printable)]
 _Setting = Annotated[int, Field(strict=True, ge=0, le=65536), BeforeValidator(whole)]
 _ONE_OR_MORE = (BeforeValidator(_as_list), AfterValidator(_distinct))
 _Counts = Annotated[list[Count], *_ONE_OR_MORE]
+_Batches = Annotated[_Counts, BeforeValidator(_unswept)]
 _DTypes = Annotated[list[Annotated[str, BeforeValidator(dtype_name)]], *_ONE_OR_MORE]
 _Passes = Annotated[list[Annotated[str, BeforeValidator(pass_name)]], *_ONE_OR_MORE]
 _Tile = Annotated[dict[str, _Setting], BeforeValidator(_named), AfterValidator(_parameters)]
@@ -77,7 +83,7 @@ _Ranges = Annotated[dict[str, Annotated[list[_Setting], *_ONE_OR_MORE]], AfterVa
 class Inherited(Fields):
     """What a suite sets for all of its layers, and a layer for itself."""
 
-    batch: _Counts | None = None
+    batch: _Batches | None = None
     dtype: _DTypes | None = None
     input: dict[str, Any] | None = None
     buckets: Any = None  # checked against each layer's input

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from gpubench.errors import InputError, blaming, suggest
-from gpubench.ops import Case, Op
+from gpubench.ops import Case
 from gpubench.suite import limits
-from gpubench.suite.model import Entry, Layer, Suite
+from gpubench.suite.model import Entry, Layer, Suite, Variant
 from gpubench.suite.names import dtype_name, pass_name
+from gpubench.suite.schema import validate
 from gpubench.units import listing
 
 
@@ -24,10 +25,17 @@ class Selection:
     batches: Sequence[int] = ()
 
 
+def named_passes(selection: Selection) -> list[str]:
+    return _normalised("--pass", selection.passes, pass_name)
+
+
+def named_dtypes(selection: Selection) -> list[str]:
+    return _normalised("--dtype", selection.dtypes, dtype_name)
+
+
 def expand(suite: Suite, selection: Selection | None = None) -> list[Entry]:
     selection = selection or Selection()
-    passes = _normalised("--pass", selection.passes, pass_name)
-    dtypes = _normalised("--dtype", selection.dtypes, dtype_name)
+    passes, dtypes = named_passes(selection), named_dtypes(selection)
     batches = list(dict.fromkeys(selection.batches))
     for batch in batches:
         if not 1 <= batch < 2**31:
@@ -63,14 +71,17 @@ def _entries(layer: Layer, batches: list[int], dtypes: list[str], passes: list[s
     if batches:
         with blaming(f"layer '{layer.name}': --batch"):
             limits.require_sane(layer.op.model_copy(update={"batch": max(batches)}))
-    forms: list[tuple[str, Op, str | None, float | None]] = [(layer.name, layer.op, None, None)]
-    forms += [(v.name(layer.name), v.op, layer.name, v.share) for v in layer.variants]
-    for (name, op, variant_of, share), batch in itertools.product(forms, batches or layer.batches):
-        sized = op if batch == op.batch else op.with_batch(batch)
+    forms = [(layer.name, None, Variant("", layer.op, sweep=layer.sweep))]
+    for (name, variant_of, form), batch in itertools.product(
+        [*forms, *((one.name(layer.name), layer.name, one) for one in layer.variants)], batches or layer.batches
+    ):
+        op = form.op
+        with blaming(f"layer '{name}': at batch {batch}"):
+            sized = op if batch == op.batch else validate(type(op), vars(op.with_batch(batch)))
         for dtype, pass_ in itertools.product(dtypes or layer.dtypes, layer.passes):
             if not passes or pass_ in passes:
                 advice = layer.tiles.get(pass_, {}), layer.search.get(pass_, {})
-                yield Entry(name, Case(sized, pass_, dtype), *advice, layer.repeat, variant_of, share)
+                yield Entry(name, Case(sized, pass_, dtype), *advice, layer.repeat, variant_of, form.share, form.sweep)
 
 
 def _normalised(option: str, words: Sequence[str], name: Callable[[str], str]) -> list[str]:

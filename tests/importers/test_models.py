@@ -173,3 +173,10 @@ def test_pytorchs_own_transformer_layer_is_read_with_its_relu_folded_in(workdir)
     suite = built("nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.zeros(3, 5, 8)")
     layers = {layer.name: layer.op for layer in suite.layers}
     assert layers["linear1"].relu and layers["self_attn.attention"].heads == 2 and layers["self_attn.dense"].batch == 3
+
+
+def test_a_recurrent_layer_has_pytorchs_parameters_and_a_projected_one_is_left_out(workdir):
+    (layer,) = built("nn.LSTM(8, 6, bidirectional=True), torch.rand(5, 2, 8)").layers
+    assert layer.op.parameters == sum(one.numel() for one in nn.LSTM(8, 6, bidirectional=True).parameters())
+    projected = "nn.Sequential(nn.Linear(8, 8), nn.LSTM(8, 6, proj_size=4)), torch.rand(5, 2, 8)"
+    assert [layer.op.name for layer in built(projected).layers] == ["dense"]

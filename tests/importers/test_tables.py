@@ -1,5 +1,4 @@
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,10 +12,9 @@ from gpubench.errors import InputError
 from gpubench.importers import read_source
 from gpubench.importers.saving import write_suite
 from gpubench.ops import Conv, Matmul
-from tests.conftest import ROOT
+from tests.conftest import DATA
 from tests.shapes import image
 
-DATA = Path(os.environ.get("GPUBENCH_TEST_DATA", ROOT.parent / "shared" / "data"))
 GEMM = "set,m,n,k,a_t,b_t,sparsity\ntrain,64,16,32,0,1,0\ntrain,1760,8,20,0,0,0.95\n"
 CONV = "w,h,c,n,k,filter_w,filter_h,pad_w,pad_h,stride_w,stride_h"
 

@@ -1,7 +1,9 @@
 import json
 from pathlib import Path
 
-from gpubench.suite import expand, load_suite
+import pytest
+
+from gpubench.suite import Selection, expand, load_suite
 from gpubench.suite.reader import bundled_suites
 
 
@@ -39,3 +41,10 @@ def test_init_writes_a_suite_that_runs_and_never_replaces_one(cli):
     assert "10 ok" in cli("verify", "suite.toml", "--device", "cpu", "--batch", 2, "--layer", "[cp]*").stdout
     Path("suite.toml").write_text("mine")
     assert "--force" in cli("init", code=2).stderr and Path("suite.toml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", bundled_suites())
+def test_every_bundled_suite_takes_another_batch(name):
+    entries = expand(load_suite(name), Selection(batches=[3]))
+    assert {entry.case.op.batch for entry in entries if not entry.case.op.stands_alone} <= {3}
+    assert len(entries) == len(expand(load_suite(name)))

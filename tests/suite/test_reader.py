@@ -128,6 +128,12 @@ def test_any_edit_gives_a_suite_or_a_clean_error(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "edited.toml"
     path.write_text("\n".join(lines))
     try:
-        assert all(entry.case.bytes > 0 for entry in expand(load_suite(path)))
+        assert all((entry.case.bytes > 0 or entry.case.op.name == "empty_launch") for entry in expand(load_suite(path)))
     except InputError as error:
         assert str(error).startswith(str(path))
+
+
+@pytest.mark.parametrize(("batches", "selection"), [("[2, 1]", Selection()), ("2", Selection(batches=[1]))])
+def test_every_batch_has_to_suit_the_layer(load, batches, selection):
+    with pytest.raises(InputError, match="no variance"):
+        expand(load(f'batch = {batches}\ninput = {{ features = 8 }}\n[[layer]]\nop = "batch_norm"\n'), selection)

@@ -1,0 +1,43 @@
+"""One layer written in the place of a suite, as in "matmul m=1,8,64 n=4096 k=4096"."""
+
+import re
+from typing import Any
+
+from gpubench.errors import blaming
+from gpubench.ops import OPS, Image, Sequences, Vector
+from gpubench.suite.names import choose
+from gpubench.suite.schema import LayerKeys, refuse_unknown
+
+_INPUT_KEYS = {name for kind in (Image, Vector, Sequences) for name in kind.model_fields}
+# A suite takes a plain list for these. Commas anywhere else are a sweep.
+_LISTS = {"batch", "dtype", "passes", "lengths", "buckets", "nonzeros", "density_a", "density_b"}
+_ALIASES = {"pass": "passes"}
+
+
+def is_inline(source: str) -> bool:
+    return bool(re.match(r"\s*\w+\s+[\w.]+\s*=", source))
+
+
+def inline_table(source: str) -> dict[str, Any]:
+    """As a suite file would give it. The input's fields stand beside the op's, and the batch is 1 unless it is set."""
+    word, *settings = re.sub(r"\s*([=,])\s*", r"\1", source).split()
+    kind = OPS[choose("op", word, OPS)]
+    own, layer, source_table = {*kind.model_fields, *LayerKeys.model_fields}, dict[str, Any](), dict[str, Any]()
+    for setting in settings:
+        written, _, text = setting.partition("=")
+        key = _ALIASES.get(written, written.removeprefix("input."))
+        with blaming(setting):
+            if not all(parts := text.split(",")):
+                raise ValueError("expected FIELD=VALUE, or values with commas between them")
+            refuse_unknown({key: text}, (own if kind.stands_alone else own | _INPUT_KEYS) - {"op", "input"})
+            if any(re.fullmatch(r"0\d\d", part) for part in parts[1:]):
+                raise ValueError("commas separate the values of a sweep; write thousands without one")
+            table = layer if key in own else source_table
+            if key in table:
+                raise ValueError(f"{key} is set twice")
+        is_list = key in _LISTS and (len(parts) > 1 or key == "lengths")
+        table[key] = parts if is_list else {"sweep": parts} if len(parts) > 1 else text
+    if not (kind.stands_alone or source_table):
+        raise ValueError(f"{kind.name} needs its input: channels, height and width; features; or steps and features")
+    defaults = {"name": kind.name} | ({} if kind.stands_alone else {"batch": 1, "input": source_table})
+    return {"name": kind.name, "layer": [defaults | layer | {"op": kind.name}]}
