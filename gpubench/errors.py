@@ -39,13 +39,13 @@ def blaming(place: str) -> Iterator[None]:
 
 
 def install_hint(extra: str) -> str:
-    """From the checkout or its URL: a package of this name on an index is not this project."""
+    """How to install an extra. It names the checkout, since a package of this name on an index is another project."""
     return f"run pip install '.[{extra}]' in the gpubench checkout"
 
 
 @contextmanager
 def missing_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Around the imports that an extra provides."""
+    """Turns an ImportError inside into a MachineError that says which extra to install."""
     try:
         yield
     except ImportError as error:

@@ -66,7 +66,7 @@ def _newest_first(file: tuple[os.stat_result, Path]) -> float:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, whenever the writer dies. A link is followed, not replaced."""
+    """Replaces a file so that readers see the old one or the new, even if the writer dies. Follows a link."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -11,7 +11,7 @@ import psutil
 
 
 def exit_with_parent(from_main_thread: bool = False) -> None:
-    """`from_main_thread` promises that the thread which started this process outlives it."""
+    """Ends this process when its parent ends. `from_main_thread` promises that the starting thread outlives it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     if from_main_thread and sys.platform == "linux":
         # The kernel delivers this even while a hung CPU kernel holds the GIL, which would starve the watcher below.

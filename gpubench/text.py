@@ -10,7 +10,7 @@ CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """With \\n for every line ending. ValueError if the file is too large or is not text."""
+    """Reads a file in any common encoding, with \\n for every line ending. ValueError if too large or not text."""
     from charset_normalizer import from_bytes
 
     with path.open("rb") as file:
@@ -24,5 +24,5 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 
 def printable(text: str) -> str:
-    """Files come from other machines, so their text must not carry terminal escapes, or break XML."""
+    """Replaces control characters with spaces, so that a file's text cannot drive a terminal or break XML."""
     return CONTROLS.sub(" ", text)

@@ -23,19 +23,21 @@ def duration_text(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def rate_text(gflop_s: float) -> str:
+    return f"{figure_text(gflop_s / 1e3)} TFLOP/s" if gflop_s >= 1e3 else f"{figure_text(gflop_s)} GFLOP/s"
+
+
 def tile_text(tile: dict[str, int] | None) -> str:
-    """x,y,z and then any further parameters, or names and values for a kernel with other parameters."""
-    if not tile:
-        return "-"
-    if list(tile)[:3] != ["x", "y", "z"]:
-        return " ".join(f"{name}={value}" for name, value in tile.items())
-    values = [str(value) for value in tile.values()]
-    return " ".join(filter(None, [",".join(values[:3]), ",".join(values[3:])]))
+    return " ".join(f"{name}={value}" for name, value in (tile or {}).items()) or "-"
 
 
 def range_name(label: str) -> str:
     """A name for an NVTX range with none of the characters that ncu's filters treat specially."""
     return re.sub(r"[^A-Za-z0-9_]+", "_", label)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listing(names: list[str], most: int = 3) -> str:

@@ -27,7 +27,7 @@ def later_runs(run: Run, table: pd.DataFrame) -> str | None:
 
 
 def renamed_suite(run: Run, history: Mapping[Key, Series]) -> str | None:
-    """A suite's first run, most of whose cases another suite had, with some that it lacks."""
+    """Warns if a new suite looks like an earlier one that was renamed and has lost cases."""
     latest: dict[str, RunFacts] = {}
     for row in sorted((row for series in history.values() for row in series), key=lambda row: row.run.started):
         latest[row.run.suite] = row.run
@@ -46,7 +46,7 @@ def renamed_suite(run: Run, history: Mapping[Key, Series]) -> str | None:
 
 
 def mixed_machines(history: Mapping[Key, Series]) -> str | None:
-    """Unlike machines in one history widen its limits, and each hides the other's slowdowns."""
+    """Warns if the history mixes hosts of unlike speed, which widens its limits and hides slowdowns."""
     excess: dict[str, dict[RunFacts, list[float]]] = defaultdict(lambda: defaultdict(list))
     for series in history.values():
         recent = series[-60:]

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from gpubench.analysis.choice import About, chosen
 from gpubench.analysis.sides import Reading, Side, load_sides
 from gpubench.errors import InputError
 from gpubench.results import FAILED
 from gpubench.results.store import Source
 from gpubench.results.weights import JOINT
+from gpubench.suite import Selection
 
 THRESHOLD = 0.03
 COMPARED = ("faster", "slower", "same", "unclear")
@@ -32,13 +34,17 @@ def compare(base: Source, *others: Source, best: bool = False, threshold: float 
     return compare_sides(load_sides([base, *others], warnings.warn), best, threshold).frame
 
 
-def compare_sides(sides: Sequence[Side], best: bool, threshold: float) -> Comparison:
+def compare_sides(
+    sides: Sequence[Side], best: bool, threshold: float, selection: Selection | None = None
+) -> Comparison:
     if len(sides) < 2:
         raise InputError("compare needs two or more results, or a folder with results from two or more devices")
-    readings = [side.readings() for side in sides]
+    readings = chosen([side.readings() for side in sides], _about, selection or Selection())
     kernels = [{(reading.case.backend, reading.case.kernel_key) for reading in side} for side in readings]
-    # A CPU and a GPU have no backend in common, apart from the vendor's.
-    best = best or not set.intersection(*kernels) or len({side.latest.device.kind for side in sides}) > 1
+    # Two models are each at their best on other backends, and a CPU and a GPU have none in common but the vendor's.
+    models = {(device.kind, device.kind == "cuda" and device.name) for device in (side.latest.device for side in sides)}
+    best = best or not set.intersection(*kernels) or len(models) > 1
+    dtypes = [{reading.case.dtype for reading in side if reading.median_ms} for side in readings]
     tables = [_fastest(side, lambda reading: _identity(reading, best)) for side in readings]
     # The base's layers are the step. Equal layers are one case, counted for each.
     slots = _fastest(readings[0], lambda reading: (reading.case.layer, _identity(reading, best)))
@@ -60,15 +66,35 @@ def compare_sides(sides: Sequence[Side], best: bool, threshold: float) -> Compar
             "repeat": slot.weight,
         }
         facts |= {"backend": "best", "kernel": "builtin"} if best else {"backend": case.backend, "kernel": case.kernel}
+        # A card that lacks a dtype does not take it out of the others' comparison.
+        having = [index for index, has in enumerate(dtypes) if case.dtype in has]
+        first = having[0] if len(having) > 1 else 0
         pairs = [
-            facts | {"base": sides[0].name, "other": side.name} | _pair(found[0], reading, sides[0], side, threshold)
-            for side, reading in zip(sides[1:], found[1:], strict=True)
+            facts
+            | {"base": sides[first].name, "other": side.name}
+            | _pair(found[first], reading, sides[first], side, threshold)
+            for side, reading in zip(sides[first + 1 :], found[first + 1 :], strict=True)
         ]
-        shared = all(pair["verdict"] in COMPARED for pair in pairs)
-        rows += [pair | {"shared": shared, "work": case.work} for pair in pairs]
+        shared = all(pair["verdict"] in COMPARED for index, pair in enumerate(pairs, first + 1) if index in having)
+        more = {
+            "work": case.work,
+            "shape": case.shape,
+            "flops": case.flops,
+            "sweep": case.sweep,
+            "variant_of": case.variant_of,
+        }
+        rows += [
+            pair | {"shared": shared and pair["verdict"] in COMPARED, "layer_repeat": case.repeat} | more
+            for pair in pairs
+        ]
     if not rows:
         raise InputError("these results have no cases")
     return Comparison(list(sides), best, pd.DataFrame(rows))
+
+
+def _about(reading: Reading) -> About:
+    case = reading.case
+    return About(case.layer, case.pass_, case.dtype, case.work)
 
 
 def _identity(reading: Reading, best: bool) -> tuple[str, ...]:

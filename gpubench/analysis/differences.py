@@ -12,7 +12,7 @@ def short_commit(software: Mapping[str, Any]) -> str:
 
 
 def commit_range(before: Row, after: Row) -> str:
-    """As git takes it: the cause is after the first, and no later than the second."""
+    """The commits between two runs as git's FIRST..SECOND, or nothing if they are equal or unknown."""
     first, second = short_commit(before.run.software), short_commit(after.run.software)
     return f"{first}..{second}" if first and second and first != second else ""
 

@@ -3,20 +3,24 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from gpubench.analysis.sides import current_rows, grouped, pooled_times
+from gpubench.analysis.choice import About, chosen
+from gpubench.analysis.sides import POOLED_RUNS, current_rows, grouped, pooled_times
 from gpubench.results import FAILED
 from gpubench.results.table import Key, Row, RunFacts, runs_in
 from gpubench.results.weights import JOINT
+from gpubench.suite import Selection
 
 LEAST_OUTLIER = 0.05
-_DEVIATIONS = 4.0
+_DEVIATIONS = 3.5  # Iglewicz and Hoaglin's limit for a score that is scaled by the median deviation
+# How far from its kind's median a card's clock, temperature or power has to be to explain its time.
+_LOW_CLOCK, _HOTTER_C, _LOW_POWER = 0.97, 10, 0.96
 _TROUBLE = ("throttled", "shared", "noisy")
 
 
@@ -47,13 +51,38 @@ class CardRuns:
         times = pooled_times(self.runs)
         return {row.key: statistics.median(times[row.key]) for row in self.rows if row.key in times}
 
-    def step_ms(self, common: set[str]) -> float:
-        """The sum of that work, each at its fastest backend."""
-        fastest = _fastest(self.medians, {row.key for row in self.rows if JOINT in row.flags})
-        if not common or not common <= fastest.keys():
-            return math.nan
-        chosen = {fastest[work] for work in common}
-        return sum(self.medians[row.key] * row.weight for row in self.rows if row.key in chosen)
+    @cached_property
+    def fastest(self) -> dict[str, Row]:
+        """The fastest row for each work. A joint backward pass is used only where there is no other."""
+        timed = (row for row in self.rows if row.key in self.medians)
+        in_order = sorted(timed, key=lambda row: (JOINT in row.flags, self.medians[row.key]), reverse=True)
+        return {row.key.work: row for row in in_order}
+
+    def total(self, weights: dict[str, int], amount: Callable[[Row], float | None]) -> float:
+        """Sums `amount` over the weighted work, each at its fastest backend. NaN if the card lacks any of it."""
+        amounts = (amount(self.fastest[work]) if work in self.fastest else None for work in weights)
+        return (
+            sum(
+                math.nan if one is None else one * weight for one, weight in zip(amounts, weights.values(), strict=True)
+            )
+            or math.nan
+        )
+
+    def step_ms(self, weights: dict[str, int]) -> float:
+        return self.total(weights, lambda row: self.medians[row.key])
+
+    @cached_property
+    def readings(self) -> dict[str, float]:
+        """Its median clock, temperature and power while it was timed, of those that were read."""
+        seen = [
+            one.conditions
+            for rows in self.runs[-POOLED_RUNS:]
+            for row in rows
+            if (one := row.details) and one.conditions
+        ]
+        names = "clock_mhz", "temperature_c", "power_w"
+        values = {name: [value for one in seen if (value := getattr(one, name)) is not None] for name in names}
+        return {name: statistics.median(each) for name, each in values.items() if each}
 
 
 @dataclass(frozen=True)
@@ -63,10 +92,10 @@ class Standing:
     name: str
     device: str
     card: CardRuns
-    step_ms: float  # of the work that every kind of device has
     relative: float  # its times over its kind's medians, as a geometric mean
     worst: tuple[Key, float] | None  # the case where that ratio is highest
     verdict: str  # slow, fast, slow in part, typical, alone or unmatched
+    causes: tuple[str, ...] = ()  # of its being slow
 
     @property
     def troubles(self) -> list[str]:
@@ -75,33 +104,60 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Kind:
+class DeviceModel:
     device: str
     members: list[Standing]
-    speedup: float  # over the first kind, on the work that both have, each at its fastest backend
-    shared: int
+
+    @cached_property
+    def usual_work(self) -> dict[str, Row]:
+        """What most of its devices have timed, with a row of each."""
+        counts = Counter(work for one in self.members for work in one.card.fastest)
+        rows = {work: row for one in self.members for work, row in one.card.fastest.items()}
+        return {work: rows[work] for work, count in counts.items() if 2 * count > len(self.members)}
 
 
-def cards_of(tables: Sequence[pd.DataFrame]) -> dict[str, CardRuns]:
-    """A lone folder is a fleet, with a side for each card."""
+def _about(row: Row) -> About:
+    facts = row.key.columns
+    return About(row.layer, facts["pass"], facts["dtype"], row.key.work)
+
+
+def cards_of(tables: Sequence[pd.DataFrame], selection: Selection | None = None) -> dict[str, CardRuns]:
+    """Groups the tables' runs by device. A lone table is split by card, and several by device name and label."""
 
     def is_timed(rows: list[Row]) -> bool:
         return any(not math.isnan(row.median_ms) or row.status in FAILED for row in rows)
 
-    sources = [list(filter(is_timed, runs_in(table))) for table in tables]
+    runs = [(number, rows) for number, table in enumerate(tables) for rows in runs_in(table)]
+    sources: list[list[list[Row]]] = [[] for _ in tables]
+    for (number, _), rows in zip(
+        runs, chosen([rows for _, rows in runs], _about, selection or Selection()), strict=True
+    ):
+        sources[number] += [rows] * is_timed(rows)
     sides = grouped(sources, lambda rows: (rows[0].run.card, rows[0].run.origin, rows[0].run), len(tables) == 1)
     return {name: CardRuns(runs) for name, runs in sides.items()}
 
 
 def _limit(scores: np.ndarray, threshold: float) -> float:
-    """Beyond both the least size and the scatter among the devices. Under five, there is no telling the scatter."""
+    """The log ratio that makes a device an outlier: the threshold, or with five or more their scatter if larger."""
     scatter = 1.4826 * float(np.median(np.abs(scores - np.median(scores)))) if len(scores) >= 5 else 0.0
     return max(math.log1p(max(threshold, LEAST_OUTLIER)), _DEVIATIONS * scatter)
 
 
-def _standings(
-    device: str, cards: dict[str, CardRuns], threshold: float, common: set[str]
-) -> tuple[list[Standing], dict[Key, float]]:
+def _causes(card: CardRuns, cards: dict[str, CardRuns]) -> tuple[str, ...]:
+    """The readings in which it differs from the others of its kind."""
+    causes = []
+    for name, is_odd, text in (
+        ("clock_mhz", lambda own, usual: own < _LOW_CLOCK * usual, "low clock ({:.0f} MHz against {:.0f})"),
+        ("temperature_c", lambda own, usual: own >= usual + _HOTTER_C, "hot ({:.0f} C against {:.0f})"),
+        ("power_w", lambda own, usual: own < _LOW_POWER * usual, "low power ({:.0f} W against {:.0f})"),
+    ):
+        others = [one.readings[name] for one in cards.values() if one is not card and name in one.readings]
+        if name in card.readings and others and is_odd(card.readings[name], statistics.median(others)):
+            causes.append(text.format(card.readings[name], statistics.median(others)))
+    return tuple(causes)
+
+
+def _standings(device: str, cards: dict[str, CardRuns], threshold: float) -> list[Standing]:
     medians = [card.medians for card in cards.values()]
     keys = [key for key, count in Counter(key for each in medians for key in each).items() if 2 * count > len(medians)]
     logs = np.log([[each.get(key, math.nan) for key in keys] for each in medians])
@@ -122,21 +178,12 @@ def _standings(
         verdict = "slow in part" if verdict == "typical" and part > part_limit and len(keys) >= 10 else verdict
         verdict = "alone" if len(cards) == 1 else "unmatched" if math.isnan(score) else verdict
         worst = None if math.isnan(score) else (keys[int(np.nanargmax(row))], math.exp(np.nanmax(row)))
-        standings.append(Standing(name, device, card, card.step_ms(common), math.exp(score), worst, verdict))
-    return standings, dict(zip(keys, np.exp(typical).tolist(), strict=True))
+        causes = _causes(card, cards) if verdict.startswith("slow") else ()
+        standings.append(Standing(name, device, card, math.exp(score), worst, verdict, causes))
+    return standings
 
 
-def _fastest(times: dict[Key, float], joint: Collection[Key] = ()) -> dict[str, Key]:
-    """A joint backward pass is the time of two cases, so it stands in only where there is no other."""
-    return {key.work: key for key in sorted(times, key=lambda key: (key in joint, times[key]), reverse=True)}
-
-
-def _usual_work(cards: dict[str, CardRuns]) -> set[str]:
-    counts = Counter(work for card in cards.values() for work in {key.work for key in card.medians})
-    return {work for work, count in counts.items() if 2 * count > len(cards)}
-
-
-def survey(cards: dict[str, CardRuns], threshold: float) -> list[Kind]:
+def survey(cards: dict[str, CardRuns], threshold: float) -> list[DeviceModel]:
     by_device: dict[str, dict[str, CardRuns]] = defaultdict(dict)
     sizes = Counter(
         name for name, _ in {(card.latest.device.name, card.latest.device.units) for card in cards.values()}
@@ -146,16 +193,4 @@ def survey(cards: dict[str, CardRuns], threshold: float) -> list[Kind]:
         size = f", {info.units} {'SMs' if info.kind == 'cuda' else 'threads'}"
         # One model of CPU may be in machines of two sizes.
         by_device[info.name + size * (sizes[info.name] > 1)][name] = card
-    kinds: list[Kind] = []
-    common = set.intersection(*map(_usual_work, by_device.values())) if by_device else set()
-    for device, own in by_device.items():
-        standings, typical = _standings(device, own, threshold, common)
-        best = {work: (typical[key], key.flush) for work, key in _fastest(typical).items()}
-        kind = standings[0].card.latest.device.kind
-        if not kinds:
-            base, base_kind = best, kind
-        # Flushed and warm times of two GPUs are never compared.
-        shared = [work for work in best.keys() & base.keys() if kind != base_kind or best[work][1] == base[work][1]]
-        speedup = statistics.geometric_mean(base[work][0] / best[work][0] for work in shared) if shared else math.nan
-        kinds.append(Kind(device, standings, speedup, len(shared)))
-    return kinds
+    return [DeviceModel(device, _standings(device, own, threshold)) for device, own in by_device.items()]

@@ -21,7 +21,7 @@ FLOOR_MS = 0.001
 _DISTURBED = frozenset(("shared", "throttled"))
 
 # When a case was last accepted, and at what time; None for one that was accepted as gone.
-Accepted = Mapping[Key, tuple[datetime, float | None]]
+_AcceptedTimes = Mapping[Key, tuple[datetime, float | None]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def gate_rows(
     return [one for one in _judged(rows, history, accepted, threshold, again) if one.key.job not in gone] + vanished
 
 
-def _accepted_by(acceptances: Sequence[Acceptance], run: RunFacts) -> Accepted:
+def _accepted_by(acceptances: Sequence[Acceptance], run: RunFacts) -> _AcceptedTimes:
     return {
         case.key: (acceptance.run_started, case.median_ms)
         for acceptance in acceptances
@@ -85,7 +85,11 @@ def _accepted_by(acceptances: Sequence[Acceptance], run: RunFacts) -> Accepted:
 
 
 def _judged(
-    rows: Sequence[Row], history: Mapping[Key, Series], accepted: Accepted, threshold: float, again: Sequence[Row] = ()
+    rows: Sequence[Row],
+    history: Mapping[Key, Series],
+    accepted: _AcceptedTimes,
+    threshold: float,
+    again: Sequence[Row] = (),
 ) -> list[Finding]:
     # A change in the method of timing can be a regression itself, so it starts no new history.
     joined: dict[Key, list[Row]] = defaultdict(list)
@@ -122,7 +126,7 @@ def _any_method(key: Key) -> Key:
 
 
 def _distinct(rows: Iterable[Row]) -> list[Row]:
-    """Of equal layers, the first gives the name."""
+    """One row for each key. Of equal layers, the first is kept."""
     firsts: dict[Key, Row] = {}
     for row in rows:
         firsts.setdefault(row.key, row)
@@ -173,7 +177,7 @@ def _finding(
     return Finding(row.layer, row.key, judgement.verdict, reason, row.median_ms, judgement, len(series), tuple(changes))
 
 
-def _vanished(rows: list[Row], history: Mapping[Key, Series], accepted: Accepted) -> list[Finding]:
+def _vanished(rows: list[Row], history: Mapping[Key, Series], accepted: _AcceptedTimes) -> list[Finding]:
     """Cases that this suite used to time. One that a single earlier run added, and the next left out, is not missed."""
     present = {row.key.job for row in rows if row.status != "skipped"}
     skipped = {row.key.job: row.reason for row in rows if row.status == "skipped"}
@@ -188,3 +192,7 @@ def _vanished(rows: list[Row], history: Mapping[Key, Series], accepted: Accepted
             reason = f"last timed on {dates[-1]:%Y-%m-%d}, and {now}"
             findings.append(Finding(history[key][-1].layer, key, "vanished", reason))
     return findings
+
+
+def night_fails(run: Run, findings: Sequence[Finding]) -> bool:
+    return not run.complete or any(finding.fails for finding in findings)

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtri, stdtrit
 
+from gpubench.units import counted
+
 Verdict = Literal["regression", "improvement", "same", "inconclusive"]
 
 THRESHOLD = 0.06
@@ -65,7 +67,7 @@ def judge(
     usable &= ~is_flagged
     if usable.sum() < LEAST_HISTORY:
         return Judgement(
-            "inconclusive", f"too little history: {usable.sum()} earlier runs, and it takes {LEAST_HISTORY}"
+            "inconclusive", f"too little history: {counted(usable.sum(), 'earlier run')}, and it takes {LEAST_HISTORY}"
         )
 
     current = logarithms[since : len(earlier)][usable[since : len(earlier)]]

@@ -24,7 +24,7 @@ class Paired:
 
 
 def paired(ratios: Sequence[float], threshold: float = THRESHOLD) -> Paired:
-    """A difference counts if it is beyond the threshold and its interval leaves out no change."""
+    """Judges the pairs' ratios. A difference counts if it is past the threshold and its interval excludes 1."""
     logarithms, least = sorted(map(math.log, ratios)), math.log1p(threshold)
     # Yuen's trimmed mean, since a disturbance that hits one side of one pair must not hide a difference.
     cut = len(logarithms) // 5

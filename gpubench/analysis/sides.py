@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from scipy.special import stdtrit
 
-from gpubench.measure.stopping import median_uncertainty
 from gpubench.results import CaseResult, Run
 from gpubench.results.frames import roofline
 from gpubench.results.store import Source, read_runs
 from gpubench.results.table import Card, Key, Row, rows_of
+from gpubench.samples import median_uncertainty
 
 POOLED_RUNS = 10
 
@@ -127,7 +127,7 @@ def load_sides(sources: Sequence[Source], skipped: Callable[[str], object]) -> l
     timed, origins = [], {}
     for source in sources:
         runs = sorted(read_runs([source], skipped), key=lambda run: run.started)
-        timed.append([run for run in runs if run.settings.get("command") != "verify"])
+        timed.append([run for run in runs if not run.is_verify])
         if not timed[-1]:
             skipped(f"skipped {getattr(source, 'path', source)}: it is from gpubench verify, and has no times")
         for run in runs:

@@ -51,7 +51,7 @@ def trend(series: Series, least_change: float, acceptances: Sequence[Acceptance]
 
 
 def acceptance_reason(rows: Sequence[Row], acceptances: Sequence[Acceptance], is_open: bool = True) -> str | None:
-    """Of the last acceptance of this case during these runs, or with `is_open` at any time since the first."""
+    """The reason of this case's last acceptance during these runs, or with `is_open` since the first of them."""
     first, last = rows[0], rows[-1]
     reasons = [
         one.reason

@@ -58,14 +58,14 @@ def ab(
         emit(page, None, path)
     if any(record["verdict"] in FAILING for record in records):
         raise typer.Exit(1)
-    raise typer.Exit(0 if any(record["median_ms"] for record in records) else 3)
+    raise typer.Exit(0 if any(record["median_ms"] or record["base_ms"] for record in records) else 3)
 
 
 def _record(duel: "Duel", threshold: float) -> dict[str, Any]:
     from gpubench.analysis.paired import paired
     from gpubench.worker import Failed, Measured, Skipped
 
-    job, case, (base, new) = duel.job, duel.job.case, (finding.outcome for finding in duel.findings)
+    job, case, (base, new) = duel.job, duel.job.case, (one.outcome for one in duel.job_results)
     record = {"layer": duel.entry.layer, "op": case.op.name, "pass": case.pass_, "dtype": case.dtype}
     facts = record | {"batch": case.op.batch, "backend": job.backend, "kernel": job.kernel, "pairs": len(duel.ratios)}
     base_ms, new_ms = (one.median_ms if isinstance(one, Measured) else None for one in (base, new))

@@ -11,22 +11,33 @@ from gpubench.errors import InputError
 def compare(
     results: Annotated[list[Path], Argument(metavar="BASE OTHER...", help="Result files, or folders of them.")],
     best: Annotated[bool, Option("--best", help="Compare each device's fastest backend for a case.")] = False,
-    full: Annotated[bool, Option("--full", help="Case by case even for many devices, rather than a summary.")] = False,
+    full: Annotated[bool, Option("--full", help="Every case, even of many devices, rather than a summary.")] = False,
     fail_on_slower: Annotated[
         bool, Option("--fail-on-slower", help="Exit 1 if a case is slower than the base's, or has failed.")
     ] = False,
+    prices: Annotated[
+        list[str] | None,
+        Option("--price", metavar="NAME=AMOUNT", help="What a device costs, to buy or by the hour. Repeatable."),
+    ] = None,
+    layers: o.Layers = None,
+    passes: o.Passes = None,
+    dtypes: Annotated[list[str] | None, Option("--dtype", metavar="DTYPE", help="Only this dtype. Repeatable.")] = None,
     threshold: o.Threshold = None,
     format_: o.Format = None,
     out: o.ReportOut = None,
 ) -> None:
     """Compare results from any machines with the first. Needs no device."""
     from gpubench.analysis.comparison import THRESHOLD
-    from gpubench.cli.comparing import page_of_files
+    from gpubench.cli.comparing import Question, page_of_files
     from gpubench.cli.output import emit, warn
+    from gpubench.suite import Selection
 
-    by_case = full or fail_on_slower or format_ == "junit" or (out is not None and out.suffix.lower() == ".xml")
-    page = page_of_files(results, best, o.share(threshold, THRESHOLD), by_case, warn)
-    emit(page, format_, out)
+    is_for_ci = format_ in ("junit", "github-benchmark") or (out is not None and out.suffix.lower() == ".xml")
+    by_case = full or fail_on_slower or is_for_ci
+    selection = Selection(layers or (), passes or (), dtypes or ())
+    question = Question(best, o.share(threshold, THRESHOLD), by_case, selection, prices or ())
+    page = page_of_files(results, question, warn)
+    emit(page, format_, out, full)
     if fail_on_slower:
         states = {outcome.state for outcome in page.outcomes or ()}
         if states == {"skipped"}:

@@ -14,7 +14,7 @@ from gpubench.cli.groups import ClusterFlags
 from gpubench.cli.output import emit, say
 from gpubench.errors import InputError, missing_extra
 from gpubench.fleet import Member, Watcher, run_locally
-from gpubench.fleet.member import exit_code
+from gpubench.fleet.member import exit_code, runs_of
 from gpubench.report.page import Cell
 from gpubench.report.run import run_page
 from gpubench.text import printable
@@ -74,15 +74,15 @@ def run_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags) -> lis
             watcher.bars.stop()
 
 
-def execute_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags, format_: str | None) -> None:
+def execute_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags, format_: str | None, full: bool) -> None:
     if format_ in ("junit", "github-benchmark"):
         raise InputError(f"--format {format_} is for one device; make it from each result with gpubench report")
     members = run_fleet(suite, keywords, remote)
-    runs = {member.name: member.run for member in members if member.run and member.run.cases}
+    runs = runs_of(members)
     failures = [f"{member.name} failed: {member.error}" for member in members if member.error]
     if runs:
-        page = page_of(runs) if len(runs) > 1 else run_page(*runs.values())
+        page = page_of(runs, full) if len(runs) > 1 else run_page(*runs.values())
         page.blocks += [Cell(failure, "bad") for failure in failures]
-        emit(page, format_)
+        emit(page, format_, full=full)
     say(f"{len(members) - len(failures)} of {len(members)} devices finished.")
     raise typer.Exit(exit_code(members))

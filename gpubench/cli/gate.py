@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from gpubench.cli import options as o
 from gpubench.errors import InputError
+from gpubench.units import counted
 
 Result = Annotated[Path, Argument(metavar="FILE", help="The result to judge.")]
 HistoryFolder = Annotated[Path, Option("--history", metavar="DIR", help="The folder of earlier results.")]
@@ -22,9 +23,11 @@ def gate(
     plugins: o.Plugins = None,
     save: o.Save = None,
     format_: o.Format = None,
+    full: o.Full = False,
     out: o.ReportOut = None,
 ) -> None:
     """Judge a result against earlier ones, and exit 1 on a regression."""
+    from gpubench.analysis.gate import night_fails
     from gpubench.analysis.judgement import THRESHOLD
     from gpubench.cli.judging import Judge
     from gpubench.cli.output import emit, require_places
@@ -36,10 +39,10 @@ def gate(
     require_places(out, *save or ())
     findings = judge.confirmed(plugins or []) if confirm else judge.findings()
     page = gate_page(run, findings, history, judge.warnings)
-    emit(page, format_, out)
+    emit(page, format_, out, full)
     for path in save or ():
         emit(page, None, path)
-    raise typer.Exit(int(not run.complete or any(finding.fails for finding in findings)))
+    raise typer.Exit(int(night_fails(run, findings)))
 
 
 def accept(
@@ -74,6 +77,6 @@ def accept(
         history, Acceptance(station=Station.of(run), run_started=run.started, reason=reason, cases=cases)
     )
     say(
-        f"Accepted {len(cases)} cases of {', '.join(dict.fromkeys(f.layer for f in chosen))}."
+        f"Accepted {counted(len(cases), 'case')} of {', '.join(dict.fromkeys(f.layer for f in chosen))}."
         f" Keep {path} with the history."
     )

@@ -13,6 +13,7 @@ def history(
     layers: o.Layers = None,
     threshold: o.Threshold = None,
     format_: o.Format = None,
+    full: o.Full = False,
     out: o.ReportOut = None,
 ) -> None:
     """Show each case's trend and change points. Needs no device."""
@@ -37,4 +38,4 @@ def history(
     def is_wanted(name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in layers or ["*"])
 
-    emit(history_page(table, read_acceptances(folder, warn), least, is_wanted), format_, out)
+    emit(history_page(table, read_acceptances(folder, warn), least, is_wanted), format_, out, full)

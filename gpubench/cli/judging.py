@@ -22,7 +22,7 @@ _CONFIRMATION_S = 60
 
 class Judge:
     def __init__(self, run: Run, folder: Path, threshold: float) -> None:
-        if run.settings.get("command") == "verify":
+        if run.is_verify:
             raise InputError(f"{run.path}: it is from gpubench verify, and has no times to judge")
         if not folder.is_dir():
             raise InputError(f"--history: {folder} is not a folder; for a first run, create it empty")

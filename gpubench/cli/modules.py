@@ -7,10 +7,11 @@ from gpubench.cli.output import say
 from gpubench.importers import read_source
 from gpubench.importers.saving import as_suite
 from gpubench.suite import Suite
+from gpubench.units import counted
 
 
 def suite_of_module(source: str) -> Suite:
     found = read_source(Path(source))
     suite, _ = as_suite(found, Path(source))
-    say(f"Read {sum(layer.repeat for layer in suite.layers)} layers, {len(suite.layers)} of them distinct.")
+    say(f"Read {counted(sum(layer.repeat for layer in suite.layers), 'layer')}, {len(suite.layers)} of them distinct.")
     return replace(suite, module=str(Path(source).absolute()))

@@ -1,6 +1,7 @@
 """One night: run, gate, report. It passes only if every device's result was kept and judged."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,16 +10,18 @@ from typing import Any
 import pandas as pd
 
 from gpubench import runner
+from gpubench.analysis.gate import night_fails
 from gpubench.cli.fleet import run_fleet
 from gpubench.cli.groups import ClusterFlags
 from gpubench.cli.judging import Judge
 from gpubench.cli.output import emit, say, warn
 from gpubench.cli.progress import showing_progress
 from gpubench.errors import GpubenchError, InputError, MachineError
+from gpubench.fleet.member import runs_of
 from gpubench.report import Page
 from gpubench.report.gate import gate_page
 from gpubench.report.history import history_page
-from gpubench.report.page import Cell, Outcome
+from gpubench.report.page import Cell, CiCase
 from gpubench.report.run import run_page
 from gpubench.results import Run
 from gpubench.results.acceptance import read_acceptances
@@ -33,11 +36,14 @@ class Night:
         self._codes: list[int] = []
 
     def run(self, suite: str, keywords: dict[str, Any], remote: ClusterFlags) -> int:
-        """The exit code."""
+        """Measures, judges and writes the reports, and returns the exit code."""
         try:
             runs = self._measure(suite, keywords, remote)
         except GpubenchError as error:  # last night's reports must not stand for tonight
             runs = {}
+            for stale in ("run.html", "benchmark.json"):
+                with suppress(OSError):
+                    (self._reports / stale).unlink()
             self._unjudged(suite, error)
         for name, run in runs.items():
             try:
@@ -64,10 +70,10 @@ class Night:
         for member in members:
             if member.error:
                 self._unjudged(member.name, GpubenchError(member.error))
-        return {member.name: member.run for member in members if member.run and member.run.cases}
+        return runs_of(members)
 
     def _judge(self, name: str, run: Run, plugins: list[Path] | None) -> None:
-        """`plugins` is None for a device of another machine, whose suspects cannot be measured again from here."""
+        """Gates one device's run. `plugins` is None for a remote device, which cannot be measured again from here."""
         if not run.path or Path(run.path).resolve().parent != self._history.resolve():
             raise MachineError(f"its result could not be saved in {self._history}")
         judge = Judge(run, self._history, self._threshold)
@@ -80,11 +86,11 @@ class Night:
             page.outcomes = [one._replace(group=f"{one.group} on {name}") for one in page.outcomes or ()]
         emit(page, None)
         self._pages.append(page)
-        self._codes.append(int(not run.complete or any(finding.fails for finding in findings)) or run.exit_code)
+        self._codes.append(int(night_fails(run, findings)) or run.exit_code)
 
     def _unjudged(self, name: str, error: GpubenchError) -> None:
         say(f"error: {name} was not judged: {error}")
-        outcomes = [Outcome(name, "judged", "failure", str(error))]
+        outcomes = [CiCase(name, "judged", "failure", str(error))]
         self._pages.append(Page(f"{name} was not judged", pd.DataFrame(), [Cell(str(error), "bad")], outcomes=outcomes))
         self._codes.append(error.exit_code)
 

@@ -24,7 +24,12 @@ def _option(name: str, metavar: str, help_: str) -> Any:
     return Option(name, metavar=metavar, help=help_, show_default=False)
 
 
-Suite = Annotated[str, Argument(metavar="SUITE", help="A TOML file, or a bundled name such as alexnet or smoke.")]
+Suite = Annotated[
+    str,
+    Argument(
+        metavar="SUITE", help='A TOML file, a bundled name such as alexnet, or one layer: "matmul m=1,8 n=512 k=512".'
+    ),
+]
 Device = Annotated[str, _option("--device", "DEVICE", "auto (a GPU if there is one), cpu, cuda or cuda:N.")]
 Devices = Annotated[str, _option("--device", "DEVICE", "auto (a GPU if there is one), cpu, cuda, cuda:N or all.")]
 Cluster = Annotated[
@@ -39,7 +44,7 @@ TlsCaFile = Annotated[
 TlsCert = Annotated[Path | None, _option("--tls-cert", "FILE", "For a tls:// scheduler: this client's certificate.")]
 TlsKey = Annotated[Path | None, _option("--tls-key", "FILE", "For a tls:// scheduler: this client's key.")]
 Backends = Annotated[
-    list[str] | None, _option("--backend", "NAME", "cupy, numba, cpu or torch (the vendor's). Repeatable.")
+    list[str] | None, _option("--backend", "NAME", "cupy, numba, triton, cpu or torch (the vendor's). Repeatable.")
 ]
 VendorOnly = Annotated[bool, Option("--vendor-only", help="Run the torch backend without the device's own beside it.")]
 Kernels = Annotated[
@@ -52,7 +57,7 @@ Layers = Annotated[list[str] | None, _option("--layer", "GLOB", "Only the layers
 Passes = Annotated[list[str] | None, _option("--pass", "PASS", "Only forward, coefficient or gradient. Repeatable.")]
 DTypes = Annotated[
     list[str] | None,
-    _option("--dtype", "DTYPE", "float32, tf32, float16 or bfloat16, in place of the suite's. Repeatable."),
+    _option("--dtype", "DTYPE", "float32, tf32, float16, bfloat16 or fp8, in place of the suite's. Repeatable."),
 ]
 Batches = Annotated[list[int] | None, _option("--batch", "N", "A batch size in place of the suite's. Repeatable.")]
 NoTune = Annotated[bool, Option("--no-tune", help="Run the suite's tiles, or the defaults, without searching.")]
@@ -69,6 +74,7 @@ TilesFrom = Annotated[Path | None, _option("--tiles-from", "RESULT", "Use that r
 NoFlush = Annotated[bool, Option("--no-flush", help="Time with a warm L2 cache.")]
 Energy = Annotated[bool, Option("--energy", help="Also measure joules, which adds about 3 s a case.")]
 Step = Annotated[bool, Option("--step", help="Also time the whole forward and backward pass as one launch.")]
+Full = Annotated[bool, Option("--full", help="List every row, where a long table would be cut.")]
 Force = Annotated[bool, Option("--force", help="Replace a file that exists.")]
 Timeout = Annotated[
     float | None, _option("--timeout", "SECONDS", "How long one trial or measurement may take: by default 900.")
@@ -93,7 +99,7 @@ Threshold = Annotated[str | None, _option("--threshold", "SIZE", "The least chan
 
 
 def share(text: str | None, default: float) -> float:
-    """A bare 5 could only mean 5%, and a bare 0.05 the same. From 0.2 to 1 either could be meant, so it says which."""
+    """Parses --threshold as a share. 5%, 5 and 0.05 are alike; a bare 0.2 to 1 is ambiguous and warns."""
     if text is None:
         return default
     try:

@@ -31,7 +31,8 @@ def require_places(*places: Path | None) -> None:
             require_room(place, Content.REPORT)
 
 
-def emit(page: Page, format_: str | None, out: Path | None = None) -> None:
+def emit(page: Page, format_: str | None, out: Path | None = None, full: bool = False) -> None:
+    page.full |= full
     if out is None:
         render(page, format_ or "table")
         return

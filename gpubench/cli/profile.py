@@ -14,6 +14,7 @@ def profile(
     labels: LabelFlags,
     out: o.ResultOut = None,
     format_: o.Format = None,
+    full: o.Full = False,
 ) -> None:
     """Run a suite and say why each case takes the time that it does."""
     from gpubench import runner
@@ -21,7 +22,7 @@ def profile(
     from gpubench.report.profile import profile_page
 
     if format_ in ("junit", "github-benchmark"):
-        raise InputError(f"--format {format_} is for run, verify, report and gate")
+        raise InputError(f"--format {format_} is not for profile; use gpubench run")
     plugins = [part for path in selection.plugins or () for part in ("--plugin", str(path))]
     keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "out": out}
-    execute(runner.run, suite, keywords, lambda result: profile_page(result, [suite, *plugins]), format_)
+    execute(runner.run, suite, keywords, lambda result: profile_page(result, [suite, *plugins]), format_, full=full)

@@ -20,7 +20,7 @@ from gpubench.results import CaseResult, Run
 from gpubench.runner import Progress
 from gpubench.suite import Suite
 from gpubench.text import printable
-from gpubench.units import duration_text, figure_text
+from gpubench.units import counted, duration_text, figure_text
 
 
 def _time_left(ends: float | None) -> str:
@@ -53,10 +53,10 @@ class ConsoleProgress(Progress):
         self._cases = cases
         self.bar.update(self._task, total=cases)
         if device.kind == "cuda":
-            self._line(f"Running {cases} cases on {device.label}, {device.name}.")
+            self._line(f"Running {counted(cases, 'case')} on {device.label}, {device.name}.")
         else:
             opening = "Running" if self._asked_for_cpu else "No NVIDIA GPU is visible: running"
-            self._line(f"{opening} {cases} cases on the CPU, {device.name}.", "yellow")
+            self._line(f"{opening} {counted(cases, 'case')} on the CPU, {device.name}.", "yellow")
 
     def working(self, what: str, seconds_left: float | None) -> None:
         self._ends = None if seconds_left is None else time.monotonic() + seconds_left
@@ -102,11 +102,12 @@ def execute(
     page: Callable[[Run], Page],
     format_: str | None,
     saves: bool = True,
+    full: bool = False,
 ) -> None:
     """Runs a suite, prints its page, and exits with its code."""
     with showing_progress(keywords) as progress:
         result = action(suite, progress=progress, **keywords)
-    emit(page(result), format_)
+    emit(page(result), format_, full=full)
     if result.path:
         say(f"Saved {result.path} after {duration_text(result.seconds or 0)}.")
     elif saves or keywords["out"]:

@@ -10,6 +10,7 @@ def report(
     file: Annotated[Path, Argument(metavar="FILE", help="A result file, or a folder for its newest.")],
     trials: Annotated[bool, Option("--trials", help="List every tile that was tried, with its outcome.")] = False,
     format_: o.Format = None,
+    full: o.Full = False,
     out: o.ReportOut = None,
 ) -> None:
     """Print a saved result. Needs no device."""
@@ -18,4 +19,4 @@ def report(
     from gpubench.results.store import read_runs
 
     newest = max(read_runs([file], warn), key=lambda run: run.started)
-    emit(trials_page(newest) if trials else run_page(newest), format_, out)
+    emit(trials_page(newest) if trials else run_page(newest), format_, out, full)

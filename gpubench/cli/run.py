@@ -23,6 +23,7 @@ def run(
     labels: LabelFlags,
     out: o.ResultOut = None,
     format_: o.Format = None,
+    full: o.Full = False,
     remote: ClusterFlags,
 ) -> None:
     """Tune, check and time a suite; save the result and print it."""
@@ -39,8 +40,8 @@ def run(
 
         if is_module(suite):
             raise InputError(f"a module runs on one device; for many, first make it a suite: gpubench import {suite}")
-        execute_fleet(suite, keywords, remote, format_)
+        execute_fleet(suite, keywords, remote, format_, full)
     if not is_module(suite):
-        execute(runner.run, suite, keywords, run_page, format_)
+        execute(runner.run, suite, keywords, run_page, format_, full=full)
     keywords["backends"] = [*(selection.backends or ()), VENDOR]
-    execute(runner.run, suite_of_module(suite), keywords, run_page, format_)
+    execute(runner.run, suite_of_module(suite), keywords, run_page, format_, full=full)

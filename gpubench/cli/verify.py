@@ -16,6 +16,7 @@ def verify(
     tiles: TileFlags,
     out: o.ResultOut = None,
     format_: o.Format = None,
+    full: o.Full = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Save each case's tensors here as .npz.")] = None,
     all_tiles: Annotated[
         bool, Option("--all-tiles", help="Check every tile that tuning could pick, or --trials of them.")
@@ -32,4 +33,4 @@ def verify(
 
     checks = {"dump": dump, "all_tiles": all_tiles, "chain": chain, "images": images}
     keywords = keywords_of(selection, tiles) | checks | {"device": device, "out": out}
-    execute(runner.verify, suite, keywords, verify_page, format_, saves=False)
+    execute(runner.verify, suite, keywords, verify_page, format_, saves=False, full=full)

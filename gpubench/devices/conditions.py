@@ -22,12 +22,36 @@ class Conditions(BaseModel):
     other_cores: float | None = None  # CPU time that other programs took, in cores
 
 
+class CardState(BaseModel):
+    """What a GPU's driver says of its hardware. Whatever could not be read is None."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    link_width: int | None = None  # PCIe lanes. An idle link narrows and slows, so these two are read under load
+    link_generation: int | None = None
+    max_link_width: int | None = None  # that this card can have in this machine
+    max_link_generation: int | None = None
+    corrected_errors: int | None = None  # of ECC, since the driver loaded
+    uncorrected_errors: int | None = None
+    remapped_rows: int | None = None
+    remapping_pending: bool | None = None
+    remapping_failed: bool | None = None
+    default_power_limit_w: float | None = None
+    memory_gb_s: float | None = None  # its highest memory clock times its bus
+    is_partitioned: bool = False  # MIG
+
+
 class Monitor(Protocol):
     """Watches a device from its creation on."""
 
     def poll(self) -> None: ...
 
     def conditions(self) -> Conditions: ...
+
+    def present(self) -> tuple[float | None, float | None, float | None]:
+        """The clock in MHz, the power in watts and the temperature in Celsius."""
+
+    def card_state(self) -> CardState | None: ...
 
     def energy_j(self) -> float | None:
         """A running count, which the hardware updates only every so often."""

@@ -83,6 +83,12 @@ class CpuMonitor:
         others = round(max(self._others() - self._others_s, 0) / window_s, 2) if window_s >= self._SHORTEST_S else None
         return Conditions(load_average=round(psutil.getloadavg()[0], 2), other_cores=others)
 
+    def present(self) -> tuple[None, None, None]:
+        return None, None, None
+
+    def card_state(self) -> None:
+        return None
+
     def energy_j(self) -> float | None:
         try:
             packages = list(Path("/sys/class/powercap").glob("intel-rapl:[0-9]/energy_uj"))

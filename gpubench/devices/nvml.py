@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-from gpubench.devices.conditions import Conditions
+from gpubench.devices.conditions import CardState, Conditions
 
 Reading = TypeVar("Reading")
 
 _CLOCK_SM, _CLOCK_MEMORY = 1, 2
+_CORRECTED, _UNCORRECTED, _VOLATILE = 0, 1, 0
 _POLL_S = 0.05
 # Idling and clocks that an administrator set are left out: they are no sign of a disturbed measurement.
 _THROTTLES = {
@@ -97,6 +98,30 @@ class GpuMonitor:
             throttle_reasons=tuple(name for bit, name in _THROTTLES.items() if self._reasons & bit),
             # Counted rather than matched by number, since a container sees other process numbers than NVML does.
             other_processes=None if processes is None else max(len(processes) - 1, 0),
+        )
+
+    def present(self) -> tuple[float | None, float | None, float | None]:
+        milliwatts = self._get("PowerUsage")
+        return self._get("ClockInfo", _CLOCK_SM), milliwatts and milliwatts / 1e3, self._get("Temperature", 0)
+
+    def card_state(self) -> CardState:
+        corrected_rows, other_rows, pending, failed = self._get("RemappedRows") or [None] * 4
+        limit_mw, bus_bits = self._get("PowerManagementDefaultLimit"), self._get("MemoryBusWidth")
+        memory_mhz = None if self._is_instance else self._get("MaxClockInfo", _CLOCK_MEMORY)
+        return CardState(
+            link_width=self._get("CurrPcieLinkWidth"),
+            link_generation=self._get("CurrPcieLinkGeneration"),
+            max_link_width=self._get("MaxPcieLinkWidth"),
+            max_link_generation=self._get("MaxPcieLinkGeneration"),
+            corrected_errors=self._get("TotalEccErrors", _CORRECTED, _VOLATILE),
+            uncorrected_errors=self._get("TotalEccErrors", _UNCORRECTED, _VOLATILE),
+            remapped_rows=None if corrected_rows is None else corrected_rows + other_rows,
+            remapping_pending=None if pending is None else bool(pending),
+            remapping_failed=None if failed is None else bool(failed),
+            default_power_limit_w=limit_mw and limit_mw / 1e3,
+            # Data moves on both edges of the clock.
+            memory_gb_s=2 * memory_mhz * bus_bits / 8e3 if memory_mhz and bus_bits else None,
+            is_partitioned=self._is_instance and self._handle is not None,
         )
 
     def energy_j(self) -> float | None:

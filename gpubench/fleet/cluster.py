@@ -124,7 +124,7 @@ def _members(cluster: _Cluster, options: dict[str, Any], watcher: Watcher) -> di
         {f"{host} has {version or 'none'}" for host, version in hosts.values() if version != __version__}
     ):
         raise MachineError(f"--cluster: every machine needs gpubench version {__version__}, but {listing(others, 10)}")
-    surveys = greetings | cluster.ask([cluster.call(address, "survey", options) for address in hosts])
+    surveys = greetings | cluster.ask([cluster.call(address, "list_devices", options) for address in hosts])
     members, seen = dict[Member, str](), set[object]()
     for address, (answer, problem) in surveys.items():
         host = hosts[address][0] if address in hosts else names[address]

@@ -39,6 +39,11 @@ class Member:
         return f"{self.host} {self.device.label}" if self.device else self.host
 
 
+def runs_of(members: Iterable[Member]) -> dict[str, Run]:
+    """The runs that have any case, by their members' names."""
+    return {member.name: member.run for member in members if member.run and member.run.cases}
+
+
 class Watcher:
     """Told, from any thread, when a member has moved on and when it has ended. The command line overrides it."""
 

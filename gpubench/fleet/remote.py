@@ -20,7 +20,7 @@ from gpubench.plugin import load_plugins
 HEARTBEAT_S = 1.0
 
 
-def survey(options: dict[str, Any]) -> dict[str, Any]:
+def list_devices(options: dict[str, Any]) -> dict[str, Any]:
     try:
         return {"devices": [device.model_dump() for device in chosen_devices(options)]}
     except GpubenchError as error:

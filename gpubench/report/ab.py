@@ -7,9 +7,10 @@ from typing import Any
 import pandas as pd
 
 from gpubench.devices import DeviceInfo
-from gpubench.report.page import Cell, Outcome, Page, Table, Tone, is_missing, number
+from gpubench.report.page import Cell, CiCase, Page, Table, Tone, is_missing, number
 from gpubench.report.wording import case_names, full_name
 from gpubench.results import FAILED
+from gpubench.units import listing
 
 FAILING = ("slower", *FAILED)
 _TONES: dict[str, Tone] = {"faster": "good", "same": "dim", **dict.fromkeys(FAILING, "bad")}
@@ -41,9 +42,13 @@ def ab_page(suite: str, base: str, device: DeviceInfo, records: Sequence[dict[st
     caption = "The change is in time. Its 99% interval is over pairs of fresh workers, which took turns."
     page.blocks.append(Table("", ["case", ">base ms", ">ms", ">change", ">interval", "verdict"], rows, caption))
     page.blocks += [Cell(f"{name}: {row['reason']}", "warn") for name, row in named if row["reason"]]
-    page.blocks.append(Cell("This FAILS." if fails else "This passes.", "bad" if fails else "good"))
+    failing = [f"{name} ({_change(row)[0] or row['verdict']})" for name, row in named if row["verdict"] in FAILING]
+    verdict = (
+        f"This FAILS: {listing(failing)}." if fails else "This passes. No case is measurably slower, and none is wrong."
+    )
+    page.blocks.insert(0, Cell(verdict, "bad" if fails else "lead"))
     page.outcomes = [
-        Outcome(
+        CiCase(
             suite,
             full_name(row),
             "failure" if row["verdict"] in FAILING else "passed" if row["verdict"] in ("same", "faster") else "skipped",

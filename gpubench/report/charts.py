@@ -1,10 +1,12 @@
 """The HTML pages' charts, as plotly.js figures."""
 
 import html
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from gpubench.analysis.trends import Trend
@@ -12,10 +14,25 @@ from gpubench.ops import PASSES
 from gpubench.report.page import Chart
 from gpubench.report.wording import case_names
 from gpubench.results import CaseResult, Run
+from gpubench.results.format import Sample
 from gpubench.results.history import Series
 from gpubench.units import figure_text, tile_text
 
-_COLOURS = ["#2563b8", "#e08a1e", "#2f9e6e", "#b3261e", "#7b53b3", "#6b7686"]
+_COLOURS = [
+    "#2563b8",
+    "#e08a1e",
+    "#2f9e6e",
+    "#b3261e",
+    "#7b53b3",
+    "#6b7686",
+    "#1fa3b8",
+    "#c2569b",
+    "#8a6d3b",
+    "#8bab2e",
+]
+_MOST_NAMES = 24  # that one chart has rows for
+_ROW_PIXELS, _MARGIN_PIXELS = 22, 100
+_LOGARITHMIC = {"type": "log", "minorloglabels": "complete", "exponentformat": "none"}
 
 
 def _text(values: Iterable[object]) -> list[str]:
@@ -32,21 +49,110 @@ def _layout(x: str, y: str, xaxis: Any = None, yaxis: Any = None, **more: Any) -
     return axes | {"colorway": _COLOURS, "margin": {"l": 10, "r": 10, "t": 30, "b": 10}, "legend": legend} | more
 
 
-def time_by_layer(title: str, part: pd.DataFrame) -> Chart:
-    timed = part[part["status"] == "ok"]
-    bars = [
-        {
-            "type": "bar",
-            "name": name,
-            "x": _text(rows["layer"]),
-            "y": rows["step_ms"].tolist(),
-            "marker": {"color": colour},
-        }
-        for name, colour in zip(PASSES, _COLOURS, strict=False)
-        if len(rows := timed[timed["pass"] == name])
+def _rows_of(names: Iterable[object]) -> tuple[dict[str, Any], int]:
+    """An axis with a row for each name, from the top down, and the height of its chart."""
+    rows = _text(names)
+    axis = {
+        "type": "category",
+        "categoryarray": rows,
+        "range": [len(rows) - 0.5, -0.5],
+        "dtick": 1,
+        "ticklabelstandoff": 6,
+    }
+    return axis, _MARGIN_PIXELS + _ROW_PIXELS * max(len(rows), 3)
+
+
+def _bars(name: str, labels: Iterable[object], lengths: Iterable[float], colour: str) -> dict[str, Any]:
+    bars = {"x": list(lengths), "y": _text(labels), "marker": {"color": colour}}
+    return {"type": "bar", "orientation": "h", "name": _text([name])[0]} | bars
+
+
+def time_by_layer(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
+    """A chart for each step, all with the same layers and the same scale."""
+    timed = [(title, rows) for title, part in parts if len(rows := part[part["status"] == "ok"])]
+    if not timed:
+        return []
+    longest = pd.concat([rows.groupby("layer", sort=False)["step_ms"].sum() for _, rows in timed], axis=1).max(axis=1)
+    layers = longest.nlargest(_MOST_NAMES).index if len(longest) > _MOST_NAMES else longest.index
+    what = f"The {_MOST_NAMES} costliest of {len(longest):,} layers" if len(longest) > _MOST_NAMES else "Time by layer"
+    (axis, height), scale, found = _rows_of(layers), {"range": [0, 1.03 * longest.max()]}, []
+    for title, part in timed:
+        bars = [
+            _bars(name, rows["layer"], rows["step_ms"], colour)
+            for name, colour in zip(PASSES, _COLOURS, strict=False)
+            if len(rows := part[(part["pass"] == name) & part["layer"].isin(layers)])
+        ]
+        layout = _layout("ms", "", scale, axis, barmode="stack", showlegend=True)
+        found.append(Chart(f"{what}: {title}", bars, layout, height=height))
+    return found
+
+
+def ranking(title: str, unit: str, groups: Mapping[str, Mapping[str, float]], suffix: str = "") -> list[Chart]:
+    """A chart of bars for each group, the longest first, all on one scale."""
+    known = {name: {key: v for key, v in values.items() if v == v} for name, values in groups.items()}
+    scale = {"range": [0, 1.15 * max((v for values in known.values() for v in values.values()), default=1)]}
+    found = []
+    for name, values in known.items():
+        if order := sorted(values, key=lambda key: -values[key])[:_MOST_NAMES]:
+            bars = _bars(name, order, map(values.__getitem__, order), _COLOURS[0])
+            bars |= {"text": [figure_text(values[key]) + suffix for key in order], "textposition": "outside"}
+            axis, height = _rows_of(order)
+            found.append(
+                Chart(f"{title}: {name}" if name else title, [bars], _layout(unit, "", scale, axis), height=height)
+            )
+    return found
+
+
+def scatter(kinds: Mapping[str, Mapping[str, float]]) -> list[Chart]:
+    """Each device's time over its kind's median, from the fastest on."""
+    traces = []
+    for kind, excess in kinds.items():
+        names = sorted((name for name in excess if excess[name] == excess[name]), key=excess.__getitem__)
+        points = {"x": list(range(1, len(names) + 1)), "y": [excess[name] for name in names], "text": _text(names)}
+        traces.append({"mode": "markers", "name": _text([kind])[0], "hovertemplate": "%{text}: %{y:+.1%}"} | points)
+    layout = _layout(
+        "devices, from the fastest", "time over the median", None, {"tickformat": "+.1~%"}, showlegend=True
+    )
+    return [Chart("Like devices", traces, layout)] if traces else []
+
+
+def sweep(title: str, names: list[str], ms: pd.DataFrame) -> Chart:
+    """Along the size with the most values, with a line for each column and each value of the other sizes."""
+    points = pd.DataFrame(list(ms.index))
+    along = int(points.nunique().to_numpy().argmax())
+    rests = [
+        " ".join(f"{name}={size}" for at, (name, size) in enumerate(zip(names, point, strict=True)) if at != along)
+        for point in ms.index
     ]
-    order = {"type": "category", "categoryarray": _text(timed["layer"].unique())}
-    return Chart(f"Time by layer and pass: {title}", bars, _layout("", "ms", order, barmode="stack", showlegend=True))
+    lines = [
+        {"mode": "lines+markers", "name": _text([f"{line} {rest}".strip()])[0]}
+        | {"x": [point[along] for point in part.index], "y": [None if t != t else t for t in part[line]]}
+        for line in ms.columns
+        for rest, part in ms.groupby(np.array(rests), sort=False)
+    ]
+    sizes = sorted(points[along].unique().tolist())
+    across = (_LOGARITHMIC if sizes[0] > 0 else {}) | ({"tickvals": sizes} if len(sizes) <= 16 else {})
+    return Chart(title, lines, _layout(_text([names[along]])[0], "ms", across, _LOGARITHMIC, showlegend=True))
+
+
+def timelines(runs: Mapping[str, tuple[Sequence[Sample], int]]) -> list[Chart]:
+    """A chart for each reading of a sustained product, with a line for each device's samples of so many FLOPs."""
+    found = []
+    for title, unit, field in (
+        ("rate", "TFLOP/s", "ms"),
+        ("clock", "MHz", "clock_mhz"),
+        ("power", "W", "power_w"),
+        ("temperature", "C", "temperature_c"),
+    ):
+        lines = [
+            {"mode": "lines", "name": _text([name])[0], "x": [sample.seconds for sample in samples]}
+            | {"y": [flops / value / 1e9 if field == "ms" else value for value in values]}
+            for name, (samples, flops) in runs.items()
+            if (values := [getattr(sample, field) for sample in samples]) and all(values)
+        ]
+        if lines:
+            found.append(Chart(f"Under load: {title}", lines, _layout("seconds", unit, None, {"rangemode": "tozero"})))
+    return found
 
 
 def roofline(run: Run, parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
@@ -113,33 +219,45 @@ def landscape(name: str, case: CaseResult) -> list[Chart]:
     ]
 
 
-def speedups(title: str, part: pd.DataFrame) -> Chart:
-    traces = []
-    part = part.assign(name=_text(case_names(part))).dropna(subset=["speedup"])
-    for other, rows in part.groupby("other", sort=False):
-        above, below = (
-            (sign * (rows[end] - rows["speedup"])).fillna(0).tolist() for sign, end in ((1, "high"), (-1, "low"))
-        )
-        error = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
-        points = {"x": rows["name"].tolist(), "y": rows["speedup"].tolist(), "error_y": error, "marker": {"size": 8}}
-        traces.append({"mode": "markers", "name": _text([other])[0]} | points)
+def speedups(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
+    """A chart for each step, with its cases that take the most time, all on one scale."""
+    shown = []
+    for title, part in parts:
+        part = part.assign(name=case_names(part)).dropna(subset=["speedup"])
+        longest = part.groupby("name", sort=False)[["base_ms", "other_ms"]].max().max(axis=1)
+        names = longest.nlargest(_MOST_NAMES).index if len(longest) > _MOST_NAMES else longest.index
+        more = f", the {_MOST_NAMES} longest of {len(longest):,} cases" * (len(longest) > _MOST_NAMES)
+        shown += [(f"{title}{more}", names, part[part["name"].isin(names)])] * bool(len(names))
+    every = [1.0, *(speedup for _, _, part in shown for speedup in part["speedup"])]
+    scale = _LOGARITHMIC | {"range": [math.log10(min(every) / 1.15), math.log10(max(every) * 1.15)], "ticksuffix": "x"}
     level = {
         "type": "line",
-        "xref": "paper",
-        "x0": 0,
+        "yref": "paper",
+        "x0": 1,
         "x1": 1,
-        "y0": 1,
+        "y0": 0,
         "y1": 1,
         "line": {"color": "#6b7686", "width": 1},
     }
-    reach = max([1.1, *part["speedup"], *(1 / part["speedup"])]) * 1.1
-    axis = {
-        "type": "log",
-        "range": [-math.log10(reach), math.log10(reach)],
-        "ticksuffix": "x",
-        "minorloglabels": "complete",
-    }
-    return Chart(title, traces, _layout("", "speed-up", {"type": "category"}, axis, shapes=[level], showlegend=True))
+    colours = dict(zip(dict.fromkeys(o for _, part in parts for o in part["other"]), itertools.cycle(_COLOURS)))
+    found = []
+    for title, names, part in shown:
+        traces = []
+        for other, rows in part.groupby("other", sort=False):
+            above, below = (
+                (sign * (rows[end] - rows["speedup"])).fillna(0).tolist() for sign, end in ((1, "high"), (-1, "low"))
+            )
+            error = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
+            points = {"y": _text(rows["name"]), "x": rows["speedup"].tolist(), "error_x": error}
+            traces.append(
+                {"mode": "markers", "name": _text([other])[0], "marker": {"size": 8, "color": colours[other]}} | points
+            )
+        axis, height = _rows_of(names)
+        layout = _layout(
+            _text([f"speed-up over {part['base'].iloc[0]}"])[0], "", scale, axis, shapes=[level], showlegend=True
+        )
+        found.append(Chart(f"Speed-up by case: {title}", traces, layout, height=height))
+    return found
 
 
 def trend_line(name: str, section: str, series: Series, trend: Trend) -> Chart:

@@ -4,13 +4,13 @@ import json
 from xml.etree import ElementTree
 
 from gpubench.errors import InputError
-from gpubench.report.page import Outcome, Page
+from gpubench.report.page import CiCase, Page
 from gpubench.text import printable
 
 
-def _outcomes(page: Page, format_: str) -> list[Outcome]:
+def _outcomes(page: Page, format_: str) -> list[CiCase]:
     if page.outcomes is None:
-        raise InputError(f"--format {format_} is for run, verify, report, compare, gate and ab")
+        raise InputError(f"--format {format_} is for run, verify, report, compare, health, gate and ab")
     return page.outcomes
 
 

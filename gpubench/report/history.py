@@ -16,6 +16,7 @@ from gpubench.report.page import Cell, Page, Table, number
 from gpubench.report.wording import case_names
 from gpubench.results.acceptance import Acceptance
 from gpubench.results.history import Key, Series, Station, history_of
+from gpubench.units import counted
 
 _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 20
 _LEAST_HEIGHT = 0.2  # of the level, so that a steady series is not drawn as a wild one
@@ -62,8 +63,9 @@ def _station_page(
     runs = sorted({row.run for series in cases.values() for row in series}, key=lambda run: run.started)
     names = case_names(pd.DataFrame(facts), ("dtype", "batch", "backend", "kernel", "flush"))
     kind = "CPU: " if runs[-1].device.kind == "cpu" else ""
-    title = f"{kind}{station}, {len(runs)} runs from {runs[0].started:%Y-%m-%d} to {runs[-1].started:%Y-%m-%d}"
-    records, rows, changes, drawings, notes = [], list[list[Cell | str]](), [], [], []
+    dates = f"{runs[0].started:%Y-%m-%d} to {runs[-1].started:%Y-%m-%d}"
+    title = f"{kind}{station}, {counted(len(runs), 'run')} from {dates}"
+    records, rows, changes, drawings, notes = list[dict[str, Any]](), list[list[Cell | str]](), [], [], []
     for name, fact, (key, series) in zip(names, facts, cases.items(), strict=True):
         found, last, state = trend(series, least_change, acceptances), series[-1], states.get(key.job, "")
         ended = "" if last.run is runs[-1] else f"{last.run.started:%Y-%m-%d}"
@@ -80,14 +82,40 @@ def _station_page(
         standing = {"latest_ms": last.median_ms, "gate": state, "accepted": reason}
         records.append(fact | figures | {"changes": list(map(_change_record, found.changes))} | standing)
         drawings.append(partial(charts.trend_line, name, f"Trends on {station}", series, found))
+    weights = [
+        2 * (one["gate"] in FAILING) + bool(one["changes"]) + one["level_ms"] / (1 + one["level_ms"]) for one in records
+    ]
     changes.sort(key=lambda row: str(row[0]), reverse=True)
     headers = ["date", "case", ">to ms", ">change", "commits", "what else changed"]
     blocks: list[Table | Cell] = [
-        Table(title, ["case", "trend", ">level ms", ">latest", ">runs", "gate", "last seen"], rows),
-        Table("change points", headers, changes) if changes else Cell("No change points.", "dim"),
+        Table(
+            title,
+            ["case", "trend", ">level ms", ">latest", ">runs", "gate", "last seen"],
+            rows,
+            weights=weights,
+            spare=("runs", "latest"),
+        ),
+        Table("change points", headers, changes, weights=[-float(index) for index in range(len(changes))])
+        if changes
+        else Cell("No change points.", "dim"),
         *notes,
     ]
     return Page(title, pd.DataFrame(records), blocks, charts=lambda: [draw() for draw in drawings])
+
+
+def _conclusion(frame: pd.DataFrame) -> Cell:
+    failing, rows = int(frame["gate"].isin(FAILING).sum()), frame.to_dict("records")
+    text = f"{failing or 'None'} of {counted(len(frame), 'case')} {'fails' if failing < 2 else 'fail'} the gate now."
+    changes = [
+        (change["date"][:10], change["after_ms"] / change["before_ms"] - 1, row)
+        for row in rows
+        for change in row["changes"]
+    ]
+    if changes:
+        date, step, row = max(changes, key=lambda one: (one[0], abs(one[1])))
+        name = f"{row['layer']} {row['pass']}"
+        text += f" The latest of {counted(len(changes), 'change')} of level was {name}, {step:+.0%} on {date}."
+    return Cell(text if changes else f"{text} No time has changed its level.", "bad" if failing else "lead")
 
 
 def history_page(
@@ -96,7 +124,7 @@ def history_page(
     least_change: float = LEAST_CHANGE,
     is_wanted: Callable[[str], bool] = bool,
 ) -> Page:
-    """`is_wanted` chooses layers by name."""
+    """The page of trends and change points, for the layers whose names `is_wanted` accepts."""
     history = history_of(table)
     states, pages = gate_states(table, history, acceptances), list[Page]()
     for station, cases in history.items():
@@ -105,5 +133,5 @@ def history_page(
             if warning := mixed_machines(cases):
                 pages[-1].blocks.append(Cell(f"Warning: {warning}", "warn"))
     frame = pd.concat([page.frame for page in pages], ignore_index=True)
-    blocks = [block for page in pages for block in page.blocks]
+    blocks = [_conclusion(frame), *(block for page in pages for block in page.blocks)]
     return Page("history", frame, blocks, charts=lambda: [chart for page in pages for chart in page.charts()])

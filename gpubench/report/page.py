@@ -1,14 +1,18 @@
 """What a command has to say, before any format. Every string in it is plain text, which each format escapes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
 from gpubench.units import figure_text
 
-Tone = Literal["", "good", "bad", "warn", "dim", "strong"]
+Tone = Literal["", "good", "bad", "warn", "dim", "strong", "lead"]
+
+# A page shows about this many cases unless it is asked for all, and each of its tables at least the second number.
+MOST_ROWS, LEAST_ROWS = 40, 8
+_SLACK = 1.5  # a table that is only a little longer is not worth cutting
 
 
 class Cell(NamedTuple):
@@ -23,6 +27,10 @@ class Table:
     headers: list[str]  # one that starts with ">" is aligned right
     rows: list[list[Cell | str]]
     caption: str = ""
+    # How much each row matters. A table that has these and is far longer than `most` shows only its weightiest rows.
+    weights: list[float] | None = None
+    most: int = MOST_ROWS
+    spare: tuple[str, ...] = ()  # the columns that a narrow terminal goes without, the first first
 
     @property
     def names(self) -> list[str]:
@@ -37,19 +45,46 @@ class Table:
             return any(cell if isinstance(cell := row[index], str) else cell.text for row in self.rows)
 
         kept = [index for index in range(len(self.headers)) if not self.rows or is_used(index)]
-        return Table(
-            self.title, [self.headers[i] for i in kept], [[row[i] for i in kept] for row in self.rows], self.caption
+        return self.with_columns(kept)
+
+    def with_columns(self, kept: list[int]) -> "Table":
+        return replace(
+            self, headers=[self.headers[i] for i in kept], rows=[[row[i] for i in kept] for row in self.rows]
         )
+
+    @property
+    def hidden(self) -> int:
+        """The rows that cutting it would leave out."""
+        return len(self.rows) - self.most if self.weights is not None and len(self.rows) > _SLACK * self.most else 0
+
+    def by_weight(self) -> "Table":
+        """With its weightiest rows first, if it is long enough to be cut."""
+        weights = self.weights or []
+        order = sorted(range(len(weights)), key=lambda index: -weights[index])
+        return replace(self, rows=[self.rows[index] for index in order]) if self.hidden else self
+
+    def cut(self) -> "Table":
+        if not self.hidden:
+            return self
+        note = f"These are the {self.most} of {len(self.rows):,} rows that matter most; --full lists them all."
+        return replace(
+            self, rows=self.by_weight().rows[: self.most], caption=f"{note} {self.caption}".strip(), weights=None
+        )
+
+
+def rows_each(tables: int, total: int = MOST_ROWS) -> int:
+    return max(total // max(tables, 1), LEAST_ROWS)
 
 
 class Chart(NamedTuple):
     title: str
     traces: list[dict[str, Any]]
     layout: dict[str, Any]
-    section: str = ""  # with none, it opens the page
+    section: str = ""  # with none, it follows the page's first table
+    height: int | None = None  # in pixels, for one that has a row of its own for each name
 
 
-class Outcome(NamedTuple):
+class CiCase(NamedTuple):
     """A case as a CI system sees it."""
 
     group: str
@@ -65,9 +100,10 @@ class Outcome(NamedTuple):
 class Page:
     title: str
     frame: pd.DataFrame  # what CSV and JSON give
-    blocks: list[Table | Cell] = field(default_factory=list)  # a Cell is a paragraph
+    blocks: list[Table | Cell] = field(default_factory=list)  # a Cell is a paragraph; the first is the conclusion
     charts: Callable[[], list[Chart]] = list  # drawn only for HTML
-    outcomes: list[Outcome] | None = None
+    outcomes: list[CiCase] | None = None
+    full: bool = False  # no table is cut
 
 
 def is_missing(value: Any) -> bool:
@@ -86,3 +122,8 @@ def ratio(value: float | None, tone: Tone = "") -> Cell:
     return (
         Cell("") if value is None or is_missing(value) else Cell(f"{value:.{2 if value >= 0.1 else 4}f}x", tone, value)
     )
+
+
+def unfinished(group: str, is_complete: bool) -> list[CiCase]:
+    """The failure that a CI system shows for an incomplete run."""
+    return [] if is_complete else [CiCase(group, "complete", "failure", "the run is incomplete")]

@@ -5,51 +5,84 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from gpubench.backends import default_backends
-from gpubench.report import charts
-from gpubench.report.page import Cell, Page, Table, is_missing, number, percent
-from gpubench.report.steps import in_step, steps
-from gpubench.report.wording import SHORT_PASS, check_cell, device_text, preamble, remarks, tensor_core_notes
-from gpubench.results import Run, cases_frame
-from gpubench.units import figure_text, range_name, size_text
+import pandas as pd
 
+from gpubench.analysis.causes import causes_of
+from gpubench.devices.datasheets import datasheet
+from gpubench.ops import OPS
+from gpubench.report import charts
+from gpubench.report.page import Cell, Page, Table, is_missing, number, percent, rows_each
+from gpubench.report.run import case_weights, failures_text
+from gpubench.report.shapes import shape_legend, shape_text
+from gpubench.report.steps import in_step, steps
+from gpubench.report.wording import (
+    SHORT_PASS,
+    case_names,
+    check_cell,
+    device_text,
+    flags_of_all,
+    peak_warnings,
+    preamble,
+    remarks,
+    time_text,
+)
+from gpubench.results import Run, cases_frame
+from gpubench.units import figure_text, range_name, rate_text, size_text
+
+_MOST_EXPLAINED = 5
+_SPARE = ("FLOP/B", "shared", "shape", "regs", "spill", "occupancy", "limit")
 _USAGE = ("threads", "registers", "shared_bytes", "local_bytes", "occupancy")
 
 
 def _ceilings(run: Run) -> Table:
-    bandwidth = run.ceilings.get("copy")
-    rows: list[list[Cell | str]] = [
-        ["copy bandwidth", f"{figure_text(rate)} GB/s", ""]
-        if name == "copy"
-        else [f"{name} peak", f"{figure_text(rate)} GFLOP/s", number(bandwidth and rate / bandwidth)]
-        for name, rate in run.ceilings.items()
-    ]
+    bandwidth, sheet = run.ceilings.get("copy"), datasheet(run.device)
+    rows: list[list[Cell | str]] = []
+    for name, rate in run.ceilings.items():
+        if name == "copy":
+            peak = sheet and sheet.memory_gb_s
+            rows.append(
+                [
+                    "copy bandwidth",
+                    f"{figure_text(rate)} GB/s",
+                    f"{figure_text(peak)} GB/s" if peak else "",
+                    percent(peak and rate / peak),
+                    "",
+                ]
+            )
+        else:
+            peak = sheet and sheet.gflop_s(name)
+            rows.append(
+                [
+                    f"{name} peak",
+                    rate_text(rate),
+                    rate_text(peak) if peak else "",
+                    percent(peak and rate / peak),
+                    number(bandwidth and rate / bandwidth),
+                ]
+            )
     floors = ", ".join(f"{figure_text(1e3 * ms)} µs by {method}" for method, ms in run.launch_floor_ms.items())
-    headers = ["ceiling", ">rate", ">compute-bound above FLOP/B"]
-    return Table("measured ceilings", headers, rows, floors and f"An empty launch takes {floors}.")
+    headers = ["ceiling", ">measured", ">datasheet", ">share", ">compute-bound above FLOP/B"]
+    return Table("ceilings", headers, rows, floors and f"An empty launch takes {floors}.")
 
 
-def _cells(row: dict[Any, Any]) -> list[Cell | str]:
-    figures: list[Cell | str] = [
-        number(row["median_ms"], tone="strong"),
-        percent(row["share"]),
-        number(row["intensity"]),
-    ]
+def _cells(row: dict[Any, Any], said: set[str]) -> list[Cell | str]:
+    figures = [number(row["median_ms"], tone="strong"), percent(row["share"]), number(row["intensity"])]
     usage: list[Cell | str] = [""] * 4
     if not is_missing(row["registers"]):
         spills = Cell(f"{row['local_bytes']:.0f}", "warn" if row["local_bytes"] else "")
         usage = [f"{row['registers']:.0f}", size_text(row["shared_bytes"]), spills, percent(row["occupancy"])]
-    limit = "" if is_missing(row["limit"]) else row["limit"]
-    name = [row["layer"], SHORT_PASS.get(row["pass"], row["pass"])]
-    return [*name, *figures, limit, percent(row["roofline"]), *usage, check_cell(row)]
+    shares = ["" if is_missing(row["limit"]) else row["limit"], percent(row["roofline"]), percent(row["of_datasheet"])]
+    name = [row["layer"], SHORT_PASS.get(row["pass"], row["pass"]), shape_text(row["op"], row["shape"])]
+    return [*name, *figures, *shares, *usage, check_cell(row, said)]
 
 
 def ncu_command(run: Run, row: dict[Any, Any], arguments: Sequence[str]) -> str:
     """Profiles one launch of the case's tuned kernel. `arguments` name the suite and its plugins."""
     name = range_name(f"{row['layer']} {row['pass']} {row['backend']}")
-    selection = [
-        part for key in ("layer", "pass", "dtype", "batch", "backend", "kernel") for part in (f"--{key}", str(row[key]))
-    ]
+    named = row | {"layer": row["layer"] if is_missing(row["variant_of"]) else row["variant_of"]}
+    has_batch = not (row["op"] in OPS and OPS[row["op"]].stands_alone)
+    keys = ["layer", "pass", "dtype", *["batch"] * has_batch, "backend", "kernel"]
+    selection = [part for key in keys for part in (f"--{key}", str(named[key]))]
     profiler = ["ncu", "--target-processes", "all", "--nvtx", "--nvtx-include", f"{name}/", "--set", "full", "-o", name]
     # The clocks stay as they were when the case was timed, and this Python finds gpubench whatever the PATH.
     profiler += ["--clock-control", "none"]
@@ -68,49 +101,65 @@ def ncu_command(run: Run, row: dict[Any, Any], arguments: Sequence[str]) -> str:
     return shlex.join([*profiler, *target])
 
 
-def profile_page(run: Run, arguments: Sequence[str]) -> Page:
+def _frame(run: Run) -> pd.DataFrame:
     frame = cases_frame(run)
     for name in _USAGE:
         frame[name] = [getattr(case.usage, name, None) for case in run.cases]
+    frame["share"] = float("nan")
     for _, part in steps(frame):
         times = in_step(part)["step_ms"]
         frame.loc[times.index, "share"] = times / times.sum()
-    headers = [
-        "layer",
-        "pass",
-        ">ms",
-        ">share",
-        ">FLOP/B",
-        "bound",
-        ">roof",
-        ">regs",
-        ">shared",
-        ">spill",
-        ">occ",
-        "check",
-    ]
-    page = Page(f"{run.suite.name} profiled on {device_text(run)}", frame, [*preamble(run), _ceilings(run)])
-    page.blocks += [
-        Table(title, headers, [_cells(row) for row in part.to_dict("records")]) for title, part in steps(frame)
-    ]
-    legend = "share is of the step; roof is the least time that the ceilings allow, over the time taken"
-    on_gpu = run.device.kind == "cuda"
-    page.blocks.append(Cell(legend + ("; spill is bytes of local memory; occ is occupancy." if on_gpu else "."), "dim"))
-    if set(run.ceilings) - {"copy", "float32"}:
-        page.blocks += tensor_core_notes(default_backends(run.device.kind))
-    page.blocks += remarks(frame)
-    page.charts = lambda: charts.roofline(run, list(steps(frame)))
-    timed = frame[frame["status"] == "ok"]
-    if len(timed):
-        lost_ms = timed["median_ms"] - timed["roofline_ms"].fillna(0)
-        worst = timed.loc[[lost_ms.idxmax()]].to_dict("records")[0]
+    causes = [causes_of(case, run) if case.status == "ok" and case.median_ms else [] for case in run.cases]
+    frame["cause"] = ["; ".join(f"{one.name} ({one.evidence})" for one in each) for each in causes]
+    frame["advice"] = [each[0].advice if each else "" for each in causes]
+    frame["lost_ms"] = (frame["median_ms"] - frame["roofline_ms"].fillna(0)).clip(lower=0) * frame["repeat"].clip(
+        lower=1
+    )
+    return frame
+
+
+def profile_page(run: Run, arguments: Sequence[str]) -> Page:
+    frame, on_gpu = _frame(run), run.device.kind == "cuda"
+    timed = frame.assign(name=case_names(frame), cost=case_weights(frame))[frame["cause"] != ""]
+    costliest, failures = timed.nlargest(_MOST_EXPLAINED, "cost").to_dict("records"), failures_text(frame)
+    worst = next(iter(timed.nlargest(1, "lost_ms").to_dict("records")), None)
+    found = "No case was timed."
+    if worst:
         where = f"{worst['layer']} {worst['pass']} on {worst['backend']}"
-        page.blocks.append(
-            Cell(f"Most to gain: {where}, {figure_text(max(lost_ms.max(), 0))} ms above its roofline.", "strong")
+        found = (
+            f"Most to gain: {where}, {time_text(worst['lost_ms'])} above its roofline. Likely cause: {worst['cause']}."
         )
-        if on_gpu and run.path:
-            page.blocks += [
-                Cell("To see inside it with Nsight Compute:"),
-                Cell(f"  {ncu_command(run, worst, arguments)}"),
-            ]
+    opening = Cell(f"{failures} {found}".strip(), "bad" if failures else "lead")
+    page = Page(f"{run.suite.name} profiled on {device_text(run)}", frame, [opening, *preamble(run)])
+    why: list[list[Cell | str]] = [
+        [row["name"], number(row["median_ms"], tone="strong"), row["cause"], row["advice"]] for row in costliest
+    ]
+    page.blocks += (
+        [Table("the costliest cases", ["case", ">ms", "likely cause", "try"], why), _ceilings(run)] if why else []
+    )
+    figures = [">ms", ">share", ">FLOP/B", "limit", ">roof", ">of peak", ">regs", ">shared", ">spill", ">occupancy"]
+    parts, said = list(steps(frame)), flags_of_all(frame)
+    for title, part in parts:
+        rows, headers = (
+            [_cells(row, said) for row in part.to_dict("records")],
+            ["layer", "pass", "shape", *figures, "check"],
+        )
+        page.blocks.append(
+            Table(f"cases on {title}", headers, rows, "", case_weights(part), rows_each(len(parts)), _SPARE)
+        )
+    legend = [
+        "share is of the step. roof is the least time that the ceilings allow, over the time taken.",
+        "limit is the ceiling that sets it.",
+    ]
+    legend += ["of peak is the share of the datasheet's dense peak."] * bool(frame["of_datasheet"].notna().any())
+    legend += [
+        "regs, shared and spill are a thread's registers, a block's shared memory and bytes of local memory."
+    ] * on_gpu
+    page.blocks += [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *peak_warnings(run), *remarks(frame)]
+    page.charts = lambda: charts.roofline(run, parts)
+    if worst and on_gpu and run.path:
+        page.blocks += [
+            Cell(f"To see inside {worst['name']} with Nsight Compute:"),
+            Cell(f"  {ncu_command(run, worst, arguments)}"),
+        ]
     return page

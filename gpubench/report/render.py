@@ -16,7 +16,7 @@ from gpubench.text import printable
 
 FORMATS = ("table", "csv", "json", "markdown", "html", "junit", "github-benchmark")
 _MOST_LAID_OUT = 500  # rows; rich takes about a millisecond for each
-STYLES = {"": "", "good": "green", "bad": "bold red", "warn": "yellow", "dim": "dim", "strong": "bold"}
+STYLES = {"": "", "good": "green", "bad": "bold red", "warn": "yellow", "dim": "dim", "strong": "bold", "lead": "bold"}
 
 
 def render(page: Page, format_: str = "table", file: IO[str] | None = None) -> None:
@@ -40,7 +40,7 @@ def render(page: Page, format_: str = "table", file: IO[str] | None = None) -> N
 
 def _print(page: Page, console: Console) -> None:
     console.print(Text(printable(page.title), "bold"))
-    after_table = False
+    after_table, dropped = False, dict[str, None]()
     for block in page.blocks:
         if isinstance(block, Table) or after_table:
             console.print()
@@ -49,7 +49,9 @@ def _print(page: Page, console: Console) -> None:
             # A command is left for the terminal to wrap, so that it can be copied whole.
             console.print(Text(printable(block.text), STYLES[block.tone]), soft_wrap=block.text.startswith("  "))
             continue
-        block = block.without_empty_columns()
+        block = (block if page.full else block.cut()).without_empty_columns()
+        whole, block = block, block if len(block.rows) > _MOST_LAID_OUT else _fitted(block, console.width)
+        dropped |= dict.fromkeys(name for name in whole.names if name not in block.names)
         if block.title:
             console.print(Text(printable(block.title), "bold"))
         if len(block.rows) > _MOST_LAID_OUT:
@@ -58,18 +60,32 @@ def _print(page: Page, console: Console) -> None:
             console.print(_grid(block, console.width))
         if block.caption:
             console.print(Text(printable(block.caption), "dim"))
+    if dropped:
+        console.print(Text(printable(f"A wider terminal, or --format html, also shows: {', '.join(dropped)}."), "dim"))
+
+
+def _widths(table: Table) -> list[int]:
+    cells = table.cells
+    return [max(len(name), *(len(row[index].text) for row in cells), 0) for index, name in enumerate(table.names)]
+
+
+def _fitted(table: Table, width: int) -> Table:
+    """Without as many of its spare columns as it takes to fit."""
+    for name in table.spare:
+        if name in table.names and sum(_widths(table)) + len(table.names) - 1 > width:
+            table = table.with_columns([index for index, other in enumerate(table.names) if other != name])
+    return table
 
 
 def _grid(table: Table, width: int) -> RichTable:
-    cells = table.cells
-    widths = [max(len(name), *(len(row[index].text) for row in cells), 0) for index, name in enumerate(table.names)]
+    cells, widths = table.cells, _widths(table)
     is_roomy = sum(widths) + 2 * (len(widths) - 1) <= width
     grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(is_roomy), 0, 0))
-    for header, name, needed in zip(table.headers, table.names, widths, strict=True):
-        # Where space runs out, long names and reasons fold, and figures stay whole.
-        is_figure = header.startswith(">")
+    for index, (header, name, needed) in enumerate(zip(table.headers, table.names, widths, strict=True)):
+        # Where space runs out, reasons fold. Figures stay whole, and so do names that take under half of the line.
+        is_figure, is_short = header.startswith(">"), needed <= (width // 2 if index == 0 else 9)
         grid.add_column(
-            Text(name), justify="right" if is_figure else "left", no_wrap=is_figure or needed <= 9, overflow="fold"
+            Text(name), justify="right" if is_figure else "left", no_wrap=is_figure or is_short, overflow="fold"
         )
     for row in cells:
         grid.add_row(*(Text(printable(cell.text), STYLES[cell.tone]) for cell in row))
@@ -120,7 +136,7 @@ def _markdown(page: Page) -> str:
         if not isinstance(block, Table):
             parts.append(_escaped(block.text.strip()))
             continue
-        block = block.without_empty_columns()
+        block = (block if page.full else block.cut()).without_empty_columns()
         rule = ["---:" if header.startswith(">") else "---" for header in block.headers]
         body = [
             [f"**{_escaped(c.text)}**" if c.tone == "bad" and c.text else _escaped(c.text) for c in row]

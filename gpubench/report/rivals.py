@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 
-from gpubench.measure.stopping import median_uncertainty
 from gpubench.report.page import Cell, Table, number, ratio
 from gpubench.report.wording import SHORT_PASS, implementation, status_tone
 from gpubench.results import CaseResult, Run
 from gpubench.results.frames import VENDOR
 from gpubench.results.weights import JOINT
+from gpubench.samples import median_uncertainty
 
 # Kernels are timed one after another, so a smaller difference may be the device's drift.
 _LEAST_DIFFERENCE = {"cuda": 0.02, "cpu": 0.05}

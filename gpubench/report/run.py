@@ -1,141 +1,178 @@
 """The pages for one result: its times, its checks and its trials."""
 
+import itertools
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
+from gpubench.analysis.health import is_health
 from gpubench.report import charts
-from gpubench.report.page import Cell, Outcome, Page, Table, is_missing, number, percent, ratio
+from gpubench.report.health import health_page
+from gpubench.report.page import (
+    Cell,
+    Chart,
+    CiCase,
+    Page,
+    Table,
+    is_missing,
+    number,
+    percent,
+    ratio,
+    rows_each,
+    unfinished,
+)
 from gpubench.report.rivals import side_by_side
-from gpubench.report.steps import in_step, steps, totals, whole_steps
+from gpubench.report.shapes import shape_legend, shape_text
+from gpubench.report.steps import in_step, step_conclusion, steps, totals, whole_steps
+from gpubench.report.sweeps import Sweep, is_swept, sweeps_of
 from gpubench.report.variants import loss_lines, variant_tables
 from gpubench.report.wording import (
     SHORT_PASS,
     case_names,
     check_cell,
     device_text,
+    flags_of_all,
     full_name,
+    implementation,
+    peak_warnings,
     preamble,
     remarks,
     status_tone,
-    tensor_core_notes,
 )
-from gpubench.results import Run, cases_frame
-from gpubench.results.frames import VENDOR, spread, trials_frame
+from gpubench.results import FAILED, Run, cases_frame
+from gpubench.results.frames import VENDOR, trials_frame
 from gpubench.results.table import STEP, STEP_LAYER
-from gpubench.units import tile_text
+from gpubench.samples import spread
+from gpubench.units import counted, figure_text, listing, rate_text, tile_text
+
+_MOST_LANDSCAPES = 24
+_SPARE = ("rest of tile", "tile", "gain", "J", "\u00b1", "rate", "of peak", "shape", "roof")
+_LEGEND = {
+    "spread": "\u00b1 is half the samples' interquartile range.",
+    "roofline": "roof is the share reached of the roofline: the best that this device's measured rates allow.",
+    "of_datasheet": "of peak is the share of its datasheet's dense peak.",
+    "tile": "A tile is how the kernel cuts up its work.",
+    "gain": "gain is what tuning won over the suite's tile and the default.",
+    "vs_vendor": "/torch, and a ratio in brackets, is the speed over the vendor's library.",
+}
 
 
-def _tile_legend(part: pd.DataFrame) -> str:
-    """Names the parameters that follow x, y and z, which differ between kernels."""
-    tiles = (tuple(tile) for tile in part["tile"] if isinstance(tile, dict))
-    forms = dict.fromkeys(
-        f"x,y,z {','.join(names[3:])}" for names in tiles if names[:3] == ("x", "y", "z") and names[3:]
-    )
-    usual, *others = sorted(forms, key=lambda form: "pz" in form) or [""]
-    return (
-        "".join([f"tile: {usual}", *(f"; for recurrent steps {form}" for form in others if "pz" in form), "."])
-        if usual
-        else ""
-    )
+def case_weights(part: pd.DataFrame) -> list[float]:
+    """How much each row matters when a table is cut: failures first, and then time in the step."""
+    times = part["median_ms"] * part["repeat"].clip(lower=1)
+    return times.fillna(0).where(~part["status"].isin(FAILED), math.inf).tolist()
 
 
-def _cases_table(title: str, part: pd.DataFrame) -> Table:
+def _tile_cells(tile: Any) -> list[str]:
+    items = [] if is_missing(tile) else list(tile.items())
+    return [tile_text(dict(some)) if some else "" for some in (items[:3], items[3:])]
+
+
+def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> Table:
+    varied = [name for name in ("dtype", "batch") if part[name].nunique() > 1]
+    has_gains = (part["gain"].dropna().round(2) != 1).any()
+
     def cells(row: dict[Any, Any]) -> list[Cell | str]:
-        is_product = row["is_product"]
+        rate = row["gflop_s"] if row["is_product"] else row["gb_s"]
+        rate_words = "" if is_missing(rate) else rate_text(rate) if row["is_product"] else f"{figure_text(rate)} GB/s"
         return [
             row["layer"] + (f" x{row['repeat']}" if row["repeat"] > 1 else ""),
             SHORT_PASS.get(row["pass"], row["pass"]),
-            row["dtype"] if part["dtype"].nunique() > 1 else "",
-            "" if is_missing(row["tile"]) else tile_text(row["tile"]),
+            shape_text(row["op"], row["shape"]),
+            *(str(row[name]) for name in varied),
             number(row["median_ms"], tone="strong"),
             percent(row["spread"], 1, "dim"),
-            number(row["gflop_s"] if is_product else None),
-            number(None if is_product else row["gb_s"]),
+            Cell(rate_words, value=None if is_missing(rate) else rate),
             percent(row["roofline"]),
-            ratio(None if row["backend"] == VENDOR else row["gain"]),
+            percent(row["of_datasheet"]),
             ratio(row["vs_vendor"]),
             number(row["energy_j"]),
-            check_cell(row),
+            *_tile_cells(row["tile"]),
+            ratio(row["gain"] if has_gains and row["backend"] != VENDOR else None),
+            check_cell(row, said),
         ]
 
-    headers = [
-        "layer",
-        "pass",
-        "dtype",
-        "tile",
-        ">ms",
-        ">±",
-        ">GFLOP/s",
-        ">GB/s",
-        ">roof",
-        ">gain",
-        ">/torch",
-        ">J",
-        "check",
-    ]
-    return Table(title, headers, [cells(row) for row in part.to_dict("records")], _tile_legend(part))
+    figures = [">ms", ">\u00b1", ">rate", ">roof", ">of peak", ">/torch", ">J"]
+    headers = ["layer", "pass", "shape", *varied, *figures, "tile", "rest of tile", ">gain", "check"]
+    rows = [cells(row) for row in part.to_dict("records")]
+    return Table(f"cases on {title}", headers, rows, weights=case_weights(part), most=most, spare=_SPARE)
 
 
 def _summary(frame: pd.DataFrame) -> Cell:
     counts = Counter(frame["status"])
-    text = ", ".join(f"{count} {status}" for status, count in counts.items()) or "no cases"
-    return Cell(f"{text}.", "good" if set(counts) == {"ok"} else "warn" if set(counts) <= {"ok", "skipped"} else "bad")
+    text = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
+    return Cell(
+        f"Cases: {text}.", "good" if set(counts) == {"ok"} else "warn" if set(counts) <= {"ok", "skipped"} else "bad"
+    )
 
 
-def _outcomes(run: Run, frame: pd.DataFrame) -> list[Outcome]:
-    def outcome(row: dict[Any, Any]) -> Outcome:
+def failures_text(frame: pd.DataFrame) -> str:
+    failed = [name for name, status in zip(case_names(frame), frame["status"], strict=True) if status in FAILED]
+    return f"{len(failed):,} of {counted(len(frame), 'case')} FAILED: {listing(failed)}." if failed else ""
+
+
+def _conclusion(run: Run, frame: pd.DataFrame, sweeps: list[Sweep]) -> Cell:
+    failures = failures_text(frame)
+    found = next(filter(None, (sweep.conclusion() for sweep in sweeps)), "") or step_conclusion(run, frame)
+    return Cell(f"{failures} {found}".strip(), "bad" if failures else "lead")
+
+
+def _outcomes(run: Run, frame: pd.DataFrame) -> list[CiCase]:
+    def outcome(row: dict[Any, Any]) -> CiCase:
         if row["status"] != "ok":
             state: Any = "skipped" if row["status"] == "skipped" else "failure"
-            return Outcome(run.suite.name, full_name(row), state, f"{row['status']}: {row['reason']}")
+            return CiCase(run.suite.name, full_name(row), state, f"{row['status']}: {row['reason']}")
         ms, spread_ms = (
             None if is_missing(value) else value for value in (row["median_ms"], row["spread"] * row["median_ms"])
         )
         detail = f"{device_text(run)}; tile {tile_text(None if is_missing(row['tile']) else row['tile'])}"
-        return Outcome(run.suite.name, full_name(row), "passed", detail, ms, spread_ms, str(run.suite.left_out or ""))
+        return CiCase(run.suite.name, full_name(row), "passed", detail, ms, spread_ms, str(run.suite.left_out or ""))
 
     whole = {"layer": STEP_LAYER, "pass": STEP, "kernel": "builtin", "tile": None}
     timed_whole: list[Any] = [
         whole | vars(step) | {"median_ms": step.median_ms or math.nan, "spread": spread(step.samples_ms) or math.nan}
         for step in run.steps
     ]
-    unfinished = [] if run.complete else [Outcome(run.suite.name, "complete", "failure", "the run is incomplete")]
-    return [*map(outcome, frame.to_dict("records") + timed_whole), *unfinished]
+    return [*map(outcome, frame.to_dict("records") + timed_whole), *unfinished(run.suite.name, run.complete)]
 
 
 def run_page(run: Run) -> Page:
-    if run.settings.get("command") == "verify":
+    if run.is_verify:
         return verify_page(run)
     frame = cases_frame(run)
-    parts = list(steps(frame))
-    legend = ["± is half the interquartile range"]
-    for column, meaning in (
-        ("roofline", "roof the share of the roofline reached"),
-        ("gain", "gain the speed-up over the better of the suite's tile and the default"),
-        ("vs_vendor", "/torch, and a ratio in brackets, the speed relative to the vendor's library"),
-    ):
-        legend += [meaning] if frame[column].notna().any() else []
-    page = Page(f"{run.suite.name} on {device_text(run)}", frame, [*preamble(run)])
-    page.blocks += [_cases_table(title, part) for title, part in parts]
-    page.blocks += [
-        *totals(run, frame, "; ".join(legend) + "."),
-        *side_by_side(run),
-        *whole_steps(run),
-        *variant_tables(run, frame),
-        *loss_lines(frame),
-    ]
+    if is_health(run):
+        page = health_page({run.device.label: run})
+        faults = [one for one in page.outcomes or () if one.state == "failure"]
+        return replace(page, frame=frame, outcomes=[*_outcomes(run, frame), *faults])
+    parts, unswept = list(steps(frame)), frame[frame["variant_of"].isna() | ~is_swept(frame)]
+    lines = [implementation(*pair) for pair in zip(frame["backend"], frame["kernel"], strict=True)]
+    counts = frame["repeat"].clip(lower=1)
+    ms = frame["step_ms"].where(frame["repeat"] > 0, frame["median_ms"])
+    sweeps = list(sweeps_of(frame.assign(line=lines, ms=ms, flops=frame["flops"] * counts)))
+    page = Page(f"{run.suite.name} on {device_text(run)}", frame, [_conclusion(run, frame, sweeps), *preamble(run)])
+    is_one_sweep = bool(sweeps) and frame["variant_of"].fillna(frame["layer"]).nunique() == 1
+    page.blocks += [*(sweep.table() for sweep in sweeps), *([] if is_one_sweep else totals(run, frame))]
+    page.blocks += [*whole_steps(run), *side_by_side(run), *variant_tables(run, unswept)]
+    # A swept batch has its own table, so its cases need no table for each value.
+    shown = [pair for pair in steps(frame, ("dtype",)) if (pair[1]["status"] != "skipped").any()]
+    page.blocks += [_cases_table(*pair, rows_each(len(shown)), flags_of_all(frame)) for pair in shown]
+    legend = [meaning for column, meaning in _LEGEND.items() if frame[column].notna().any()]
+    page.blocks += [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *loss_lines(frame)] if shown else []
     if run.device.kind == "cuda" and frame["flush"].eq(False).any():
         page.blocks.append(Cell("Timed with a warm L2 cache (--no-flush): do not compare with flushed times.", "warn"))
-    page.blocks += tensor_core_notes(frame.loc[(frame["dtype"] != "float32") & frame["is_product"], "backend"])
-    page.blocks += [*remarks(frame), _summary(frame)]
+    page.blocks += [*peak_warnings(run), *remarks(frame), _summary(frame)]
     page.outcomes = _outcomes(run, frame)
-    page.charts = lambda: [
-        *(charts.time_by_layer(title, in_step(part)) for title, part in parts),
-        *charts.roofline(run, parts),
-        *(chart for pair in zip(case_names(frame), run.cases, strict=True) for chart in charts.landscape(*pair)),
-    ]
+
+    def drawn() -> list[Chart]:
+        tuned = sorted(zip(case_names(frame), run.cases, strict=True), key=lambda pair: -(pair[1].median_ms or 0))
+        by_layer = [] if sweeps else charts.time_by_layer([(title, in_step(part)) for title, part in parts])
+        landscapes = itertools.islice((chart for pair in tuned for chart in charts.landscape(*pair)), _MOST_LANDSCAPES)
+        return [*(sweep.chart() for sweep in sweeps), *by_layer, *charts.roofline(run, shown), *landscapes]
+
+    page.charts = drawn
     return page
 
 
@@ -148,15 +185,47 @@ def verify_page(run: Run) -> Page:
         tile = "" if is_missing(row["tile"]) else tile_text(row["tile"])
         exact = "" if is_missing(row["exact"]) or row["exact"] == "none" else row["exact"]
         count = str(row["tiles_checked"]) if frame["tiles_checked"].max() > 1 else ""
-        return [row["layer"], row["pass"], tile, count, exact, *errors, check_cell(row)]
+        return [
+            row["layer"],
+            row["pass"],
+            shape_text(row["op"], row["shape"]),
+            tile,
+            count,
+            exact,
+            *errors,
+            check_cell(row),
+        ]
 
-    headers = ["layer", "pass", "tile", ">tiles", "exact", ">error", ">bound", "check"]
-    tables = [Table(title, headers, [cells(row) for row in part.to_dict("records")]) for title, part in steps(frame)]
-    blocks: list[Table | Cell] = [*preamble(run), *tables, *loss_lines(frame), *remarks(frame), _summary(frame)]
+    headers, parts = (
+        ["layer", "pass", "shape", "tile", ">tiles", "exact", ">error", ">bound", "check"],
+        list(steps(frame)),
+    )
+    tables = [
+        Table(
+            title,
+            headers,
+            [cells(row) for row in part.to_dict("records")],
+            weights=(part["error"] / part["bound"]).fillna(0).where(~part["status"].isin(FAILED), math.inf).tolist(),
+            most=rows_each(len(parts)),
+            spare=("tile", "shape"),
+        )
+        for title, part in parts
+    ]
+    passed, failures = int((frame["status"] == "ok").sum()), failures_text(frame)
+    verdict = f"{passed:,} of {counted(len(frame), 'case')} ran and matched the reference; none failed."
+    opening = Cell(failures or verdict, "bad" if failures else "lead")
+    blocks: list[Table | Cell] = [
+        opening,
+        *preamble(run),
+        *tables,
+        *loss_lines(frame),
+        *remarks(frame),
+        _summary(frame),
+    ]
     if run.settings.get("chain"):
         source = run.settings.get("images") or "seeded input"
         blocks.insert(
-            1, Cell(f"Each layer was checked on what the layers beside it gave, starting from {source}.", "dim")
+            2, Cell(f"Each layer was checked on what the layers beside it gave, starting from {source}.", "dim")
         )
     return Page(f"{run.suite.name} checked on {device_text(run)}", frame, blocks, outcomes=_outcomes(run, frame))
 
@@ -180,8 +249,7 @@ def trials_page(run: Run) -> Page:
         if rows:
             shares = {trial.share or (trial.batch or case.batch) / case.batch for trial in case.trials} - {1}
             caption = f"These times are for a slice with {shares.pop():.0%} of the case's work." if shares else ""
-            title = f"{name} ({','.join(case.trials[0].tile)})"
-            page.blocks.append(Table(title, [">try", "tile", ">ms", "outcome", "reason"], rows, caption))
+            page.blocks.append(Table(name, [">try", "tile", ">ms", "outcome", "reason"], rows, caption))
     if page.frame.empty:
         page.blocks.append(Cell("This run has no trials: it was not tuned."))
     return page

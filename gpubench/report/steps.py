@@ -7,19 +7,20 @@ import pandas as pd
 
 from gpubench.ops import OPS, PASSES
 from gpubench.report.page import Cell, Table, number, percent, ratio
-from gpubench.report.wording import check_cell, implementation
+from gpubench.report.wording import check_cell, implementation, time_text
 from gpubench.results import Run
 from gpubench.results.format import MODULE, StepResult
-from gpubench.results.frames import spread
+from gpubench.samples import spread
+from gpubench.units import counted, figure_text
 
 _CLOSE = 0.2  # a module and the sum of its layers need no explaining within this
 
 
-def steps(frame: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The cases of one implementation and one value of each sweep. All but variants and asides make one step."""
+def steps(frame: pd.DataFrame, apart: tuple[str, ...] = ("dtype", "batch")) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The cases of one implementation and one dtype and batch. All but variants and asides make one step."""
     if frame.empty:
         return
-    swept = [name for name in ("dtype", "batch") if frame.groupby("layer")[name].nunique().max() > 1]
+    swept = [name for name in apart if frame.groupby("layer")[name].nunique().max() > 1]
     for _, part in frame.groupby(["backend", "kernel", *swept], sort=False):
         first = part.iloc[0]
         values = [f"batch {first[name]}" if name == "batch" else first[name] for name in swept]
@@ -88,19 +89,43 @@ def _totals_row(run: Run, title: str, part: pd.DataFrame, unit: str) -> list[Cel
 
 
 def left_out_notes(runs: Iterable[Run]) -> list[Cell]:
-    """To stand beside any total."""
+    """Notes on what the suites leave out of their models, to show beside any total."""
     notes = {str(one): one.products for run in runs if (one := run.suite.left_out)}
     return [Cell(note, "bad" if has_products else "warn") for note, has_products in notes.items()]
 
 
-def totals(run: Run, frame: pd.DataFrame, caption: str) -> list[Table | Cell]:
+def totals(run: Run, frame: pd.DataFrame) -> list[Table | Cell]:
     unit, parts = _unit(frame), [(title, in_step(part)) for title, part in steps(frame)]
     total = "selection" if lacking(run, frame) else "step"
     headers = ["backend", *(f">{name}" for name in PASSES), f">{total}", f">{unit}/s", ">cases"]
     return [
-        Table("totals in ms", headers, [_totals_row(run, *part, unit) for part in parts], caption),
+        Table("totals in ms", headers, [_totals_row(run, *part, unit) for part in parts]),
         *left_out_notes([run]),
     ]
+
+
+def step_conclusion(run: Run, frame: pd.DataFrame) -> str:
+    """The fastest of the steps that have the most cases, and where its time goes."""
+    parts = [
+        (title, part, timed)
+        for title, every in steps(frame)
+        for part in [in_step(every)]
+        if len(timed := part[part["status"] == "ok"])
+    ]
+    if not parts:
+        return "No case of the step was timed."
+    title, part, timed = min(parts, key=lambda one: (-len(one[2]), one[2]["step_ms"].sum()))
+    ms, unit, by_layer = timed["step_ms"].sum(), _unit(frame), timed.groupby("layer")["step_ms"].sum()
+    is_whole = len(timed) == len(part) + lacking(run, part) and run.complete and not run.imported
+    subject = "One step takes" if is_whole else f"The {counted(len(timed), 'timed case')} take{'s' * (len(timed) == 1)}"
+    text = f"{subject} {time_text(ms)}" + (f" on {title}" if len(parts) > 1 else "")
+    if has_a_rate(run, part) and ms and (count := _per_step(part, unit)):
+        text += f": {figure_text(1e3 * count / ms)} {unit}/s"
+    if run.suite.left_out:
+        text += ", without what the suite leaves out"
+    return f"{text}." + (
+        f" {by_layer.idxmax()} takes the most, {by_layer.max() / ms:.0%}." if len(by_layer) > 1 and ms else ""
+    )
 
 
 def _module_note(run: Run, step: StepResult) -> Cell:

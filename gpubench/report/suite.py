@@ -8,7 +8,7 @@ from gpubench.measure.evaluation import host_bytes
 from gpubench.report.page import Cell, Page, Table, number
 from gpubench.results.frames import left_out_columns
 from gpubench.suite import Entry, Suite, expand
-from gpubench.units import figure_text, size_text, tile_text
+from gpubench.units import counted, figure_text, size_text, tile_text
 
 
 def _step_flops(entries: list[Entry]) -> int:
@@ -63,13 +63,13 @@ def suite_page(suite: Suite, entries: list[Entry]) -> Page:
     ]
     headers = ["layer", "op", "pass", "dtype", ">batch", "output", ">GFLOP", ">memory", "tile"]
     title = ", ".join([suite.name, *(f"{name} {records[0][name]}" for name in common)])
-    flops = sum(row["repeat"] * row["flops"] for row in records if row["variant_of"] is None)
+    flops = _step_flops(entries)
     largest = entries[max(range(len(entries)), key=lambda index: records[index]["memory_bytes"])].case
-    summary = f"{len(entries)} cases a backend, {figure_text(flops / 1e9)} GFLOP in all."
+    summary = f"{counted(len(entries), 'case')} a backend, {figure_text(flops / 1e9)} GFLOP in all."
     summary += f" The largest holds {size_text(largest.memory_bytes)}, and checking it takes about"
     summary += f" {size_text(host_bytes(largest))} more on the host."
     summary += f" The model has {suite.parameters:,} parameters." if suite.is_model else ""
     left_out = suite.left_out
     notes = [Cell(str(left_out), "bad" if left_out.products else "warn")] if left_out else []
     frame = frame.assign(**left_out_columns(left_out))
-    return Page(title, frame, [Table("", headers, rows), Cell(summary), *notes])
+    return Page(title, frame, [Cell(summary, "lead"), *notes, Table("", headers, rows, spare=("tile",))])

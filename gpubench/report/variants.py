@@ -65,7 +65,7 @@ def crossover(times_ms: list[tuple[float, float]], dense_ms: float) -> str:
     return f"dense is already faster at a density of {100 * times_ms[0][0]:.3g}%"
 
 
-def _sweeps(frame: pd.DataFrame) -> Iterator[Table]:
+def _by_density(frame: pd.DataFrame) -> Iterator[Table]:
     for title, part in steps(frame):
         timed = part[(part["status"] == "ok") & (part["pass"] != "gradient") & part["batch_share"].isna()]
         for layer in timed["variant_of"].dropna().unique():
@@ -88,11 +88,11 @@ def _sweeps(frame: pd.DataFrame) -> Iterator[Table]:
 
 
 def variant_tables(run: Run, frame: pd.DataFrame) -> list[Table]:
-    return [*_padding(run, frame), *_sweeps(frame)]
+    return [*_padding(run, frame), *_by_density(frame)]
 
 
 def loss_lines(frame: pd.DataFrame) -> list[Cell]:
-    """To seven digits, so that backends can be seen to agree."""
+    """A line for each loss, to seven digits so that backends can be seen to agree."""
     lines = []
     for row in frame[frame["variant_of"].isna()].dropna(subset=["loss"]).to_dict("records"):
         figures = [f"{name} {row[name]:.7g}" for name in ("loss", "perplexity") if math.isfinite(row[name])]

@@ -6,34 +6,56 @@ from typing import Any
 
 import pandas as pd
 
+from gpubench.analysis.differences import short_commit
 from gpubench.backends.registry import backends
-from gpubench.report.page import Cell, Tone
+from gpubench.report.page import MOST_ROWS, Cell, Tone
 from gpubench.results import FAILED, Run
-from gpubench.units import listing
+from gpubench.units import counted, figure_text, listing
 
 SHORT_PASS = {"forward": "fwd", "coefficient": "coef", "gradient": "grad"}
 
-# Each flag's mark in a table, and what to do about it.
+# What a table calls each flag, and what to do about it.
 FLAGS = {
-    "noisy": ("~", "noisy: the median is uncertain. Stop other work, or raise --samples"),
-    "throttled": ("T", "throttled: the clock was held down. Check cooling and the power limit, or lock the clocks"),
-    "shared": ("S", "shared: other processes were using the device. Stop them and run again"),
-    "host_bound": ("H", "the launch waits for the host, whose time is counted. Take out its synchronising calls"),
-    "other_stream": ("O", "work went on after the clock stopped, so the time is too low. Launch on the given stream"),
-    "joint": ("J", "PyTorch cannot run these backward passes apart. Its coefficient time is of both, and is what "
+    "noisy": ("noisy", "the samples disagree, so the median is uncertain. Stop other work, or raise --samples"),
+    "throttled": ("throttled", "the clock was held down. Check cooling and the power limit, or lock the clocks"),
+    "shared": ("shared", "other processes were using the device. Stop them and run again"),
+    "host_bound": ("host-bound", "the launch waits for the host, whose time counts. Take out its synchronising calls"),
+    "other_stream": ("off-stream", "work went on after the clock stopped, so the time is too low. Launch on the given "
+                     "stream"),
+    "joint": ("joint", "PyTorch cannot run these backward passes apart. Its coefficient time is of both, and is what "
               "totals and ratios use"),
-    "above_ceiling": ("^", "faster than the measured ceiling: the data stayed in a cache, or the kernel does less "
-                      "arithmetic or has faster instructions than the probe"),
-    "near_floor": ("L", "a third or more of the time is that of an empty launch, so it says little about the kernel. "
-                   "Use a larger batch, or --step"),
-    "untuned": ("U", "untuned: no other tile was tried, so this need not be the device's best"),
+    "above_ceiling": ("over roof", "faster than the measured ceiling: the data stayed in a cache, or the kernel does "
+                      "less arithmetic or has faster instructions than the probe"),
+    "near_floor": ("tiny", "a third or more of the time is that of an empty launch, so it says little about the "
+                   "kernel. Use a larger batch, or --step"),
+    "untuned": ("untuned", "no other tile was tried, so this need not be the device's best"),
 }  # fmt: skip
 
 
-def tensor_core_notes(names: Iterable[str]) -> list[Cell]:
-    """What these backends have to say of their times in dtypes other than float32."""
-    notes = (backends()[name].tensor_core_note for name in dict.fromkeys(names) if name in backends())
-    return [Cell(note, "dim") for note in notes if note]
+def peak_warnings(run: Run) -> list[Cell]:
+    """Warns of tensor-core cases that ran only on backends which cannot reach this GPU's peak."""
+    if run.device.kind != "cuda" or not run.device.architecture.removeprefix("sm_").isdigit():
+        return []
+    ran = defaultdict(list)
+    for case in run.cases:
+        if case.median_ms and case.is_product and case.dtype != "float32" and not case.examination:
+            is_own = case.kernel == "builtin" and case.backend in backends()
+            ran[case.work].append(backends()[case.backend] if is_own else None)
+    held_back = [each[0] for each in ran.values() if all(one and run.device.sm in one.misses_peak_on for one in each)]
+    if not (held_back and held_back[0]):
+        return []
+    count = f"{len(held_back)} of {len(ran)} tensor-core cases"
+    return [Cell(f"{run.device.name} is undersold in {count}: {held_back[0].tensor_core_note}", "warn")]
+
+
+def time_text(ms: float) -> str:
+    return (
+        f"{figure_text(ms / 1e3)} s"
+        if ms >= 1e4
+        else f"{figure_text(ms)} ms"
+        if ms >= 0.1
+        else f"{figure_text(1e3 * ms)} \u00b5s"
+    )
 
 
 def status_tone(status: str) -> Tone:
@@ -45,7 +67,7 @@ def device_text(run: Run) -> str:
     if run.imported:
         return f"{device.name} (imported)"
     if device.kind == "cpu":
-        return f"CPU: {device.name} ({device.units} threads, {device.architecture})"
+        return f"CPU: {device.name} ({counted(device.units, 'thread')}, {device.architecture})"
     return f"GPU: {device.name} ({device.architecture}, driver {device.driver})"
 
 
@@ -57,8 +79,8 @@ def imported_note(runs: Iterable[Run]) -> Cell:
 
 
 def preamble(run: Run) -> list[Cell]:
-    commit = run.software.get("commit")
-    facts = [run.machine.name, f"{run.started:%Y-%m-%d %H:%M} UTC", *([f"commit {str(commit)[:8]}"] if commit else [])]
+    commit = short_commit(run.software)
+    facts = [run.machine.name, f"{run.started:%Y-%m-%d %H:%M} UTC", *([f"commit {commit}"] if commit else [])]
     lines = [Cell(", ".join([*facts, *(f"{key}={value}" for key, value in run.tags.items())]), "dim")]
     if run.device.kind == "cpu":
         lines.append(Cell("These are CPU results: no GPU was used.", "warn"))
@@ -88,6 +110,14 @@ def case_names(frame: pd.DataFrame, among: Iterable[str] = ("dtype", "batch", "b
     return [name(row) for row in frame.to_dict("records")]
 
 
+def few(lines: list[Cell]) -> list[Cell]:
+    """A long list of notes is cut, the gravest first."""
+    if len(lines) <= MOST_ROWS:
+        return lines
+    gravest = sorted(lines, key=lambda line: line.tone != "bad")[:MOST_ROWS]
+    return [*gravest, Cell(f"{len(lines) - MOST_ROWS:,} more notes are in --format csv.", "dim")]
+
+
 def remarks(frame: pd.DataFrame) -> list[Cell]:
     """Why cases failed or were skipped, their notes and their flags. What applies to many is said once."""
     said: dict[tuple[str, Tone], list[str]] = defaultdict(list)
@@ -102,14 +132,24 @@ def remarks(frame: pd.DataFrame) -> list[Cell]:
             said[f"{' and '.join(row['constant'])} prepared once, outside the timing", "warn"].append(name)
         for note in row["notes"]:
             said[note, "dim"].append(name)
-    lines = [Cell(f"{listing(names)}: {text}", tone) for (text, tone), names in said.items()]
-    raised = {flag for flags in frame["flags"] for flag in flags}
-    return lines + [Cell(f"{mark} {advice}.", "warn") for flag, (mark, advice) in FLAGS.items() if flag in raised]
+    lines = few([Cell(f"{listing(names)}: {text}", tone) for (text, tone), names in said.items()])
+    everywhere, raised = flags_of_all(frame), {flag for flags in frame["flags"] for flag in flags}
+    return lines + [
+        Cell(f"{word}{' (every case)' * (flag in everywhere)}: {advice}.", "warn")
+        for flag, (word, advice) in FLAGS.items()
+        if flag in raised
+    ]
 
 
-def check_cell(row: dict[Any, Any]) -> Cell:
-    marks = "".join(FLAGS[flag][0] for flag in row["flags"] if flag in FLAGS)
-    return Cell(f"{row['status']} {marks}".strip(), "warn" if marks else status_tone(row["status"]))
+def flags_of_all(frame: pd.DataFrame) -> set[str]:
+    """The flags that every passing case has, which are said once and not in each row."""
+    flags = [set(each) for each in frame.loc[frame["status"] == "ok", "flags"]]
+    return set.intersection(*flags) if len(flags) > 1 else set()
+
+
+def check_cell(row: dict[Any, Any], said: Iterable[str] = ()) -> Cell:
+    words = [FLAGS[flag][0] for flag in row["flags"] if flag in FLAGS and flag not in said]
+    return Cell(", ".join([row["status"], *words]), "warn" if words else status_tone(row["status"]))
 
 
 def full_name(row: dict[Any, Any]) -> str:

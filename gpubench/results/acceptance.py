@@ -36,7 +36,7 @@ def write_acceptance(folder: Path, acceptance: Acceptance) -> Path:
 
 
 def read_acceptances(folder: Path, skipped: Callable[[str], object]) -> list[Acceptance]:
-    """Oldest first."""
+    """Every acceptance under a folder, oldest first."""
     found = []
     for path in sorted(folder.rglob("*.accept")):
         try:

@@ -35,13 +35,7 @@ _REPLACES = {
 def content_of(path: Path) -> Content:
     with suppress(InputError):
         run = read_run(path)
-        return (
-            Content.IMPORTED
-            if run.imported
-            else Content.CHECKS
-            if run.settings.get("command") == "verify"
-            else Content.RESULT
-        )
+        return Content.IMPORTED if run.imported else Content.CHECKS if run.is_verify else Content.RESULT
     raw = path.read_bytes()
     with suppress(ValueError, RecursionError):
         if tomllib.loads(raw.decode("utf-8-sig")).keys() & {"layer", "layers"}:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from gpubench.devices import DeviceInfo
-from gpubench.devices.conditions import Conditions
+from gpubench.devices.conditions import CardState, Conditions
 from gpubench.ops import Case
 from gpubench.suite.model import LeftOut
 
@@ -68,6 +68,26 @@ class Usage(Record):
     shared_bytes: int
     local_bytes: int
     occupancy: float
+    blocks: int | None = None  # of its grid
+    resident_blocks: int | None = None  # that fit on a multiprocessor
+
+
+class Sample(Record):
+    """One sample of a sustained measurement."""
+
+    seconds: float
+    ms: Milliseconds
+    clock_mhz: float | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+
+
+class Examination(Record):
+    """What a health probe found besides its time."""
+
+    card: CardState | None = None
+    figures: dict[str, float] = Field(default_factory=dict)  # tested_bytes, or the GB/s to each other GPU
+    timeline: list[Sample] = Field(default_factory=list)
 
 
 class CaseResult(Record):
@@ -90,7 +110,8 @@ class CaseResult(Record):
     bytes: int = 0
     is_product: bool = True
     repeat: int = Field(default=1, ge=0)  # how often the network has the layer; 0 for an aside
-    variant_of: str | None = None  # the layer of which this is one bucket or density
+    variant_of: str | None = None  # the layer of which this is one bucket, density or point of a sweep
+    sweep: dict[str, int] = Field(default_factory=dict)  # its value of each swept size, as LAYER.FIELD or input.FIELD
     batch_share: float | None = None  # of the batches that fall in this bucket
     tokens: int | None = None  # the steps of its sequences that are not padding
     density: float | None = None  # of a sparse product
@@ -100,6 +121,8 @@ class CaseResult(Record):
     baseline: Baseline | None = None
     conditions: Conditions | None = None
     usage: Usage | None = None
+    tile_fill: float | None = None  # the share of its tiles' area that is output, and not padding
+    examination: Examination | None = None
     energy_j: float | None = None
     flags: list[str] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
@@ -180,6 +203,10 @@ class Run(Record):
     steps: list[StepResult] = Field(default_factory=list)
     cases: list[CaseResult]
     path: str | None = Field(default=None, exclude=True)  # where it was read from or saved
+
+    @property
+    def is_verify(self) -> bool:
+        return self.settings.get("command") == "verify"
 
     @property
     def exit_code(self) -> int:

@@ -1,15 +1,17 @@
 """Runs as pandas frames, with the figures that follow from what was measured."""
 
 import math
-import statistics
+import os
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from gpubench.backends.registry import baseline_backend
+from gpubench.devices.datasheets import datasheet
 from gpubench.results.format import CaseResult, Run
 from gpubench.results.store import Source, read_runs
 from gpubench.results.weights import JOINT, backward_of, repeats_in_step
+from gpubench.samples import is_wild, spread
 from gpubench.suite.model import LeftOut
 
 if TYPE_CHECKING:
@@ -24,16 +26,8 @@ _FIGURES = [
 _COLUMNS = [
     "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "status", "reason", "tile", "tile_source", *_FIGURES,
     "limit", "exact", "flops", "bytes", "is_product", "samples", "method", "flush", "flags", "notes", "shape",
-    "repeat", "variant_of", "useful_flops", "inexact", "constant",
+    "repeat", "variant_of", "useful_flops", "inexact", "constant", "sweep", "of_datasheet", "tile_fill",
 ]  # fmt: skip
-
-
-def spread(samples: list[float]) -> float | None:
-    """Half the interquartile range, over the median."""
-    if len(samples) < 2 or not statistics.median(samples):
-        return None
-    low, middle, high = statistics.quantiles(samples, method="inclusive")
-    return (high - low) / (2 * middle)
 
 
 def least_times(case: CaseResult, ceilings: dict[str, float]) -> dict[str, float]:
@@ -73,6 +67,9 @@ def _vendor_times(run: Run) -> list[float | None]:
 def _row(case: CaseResult, run: Run, vendor_ms: float | None, count: int) -> dict[str, Any]:
     ms = (case.median_ms if case.status == "ok" else None) or math.nan
     least_ms, limit = roofline(case, run.ceilings)
+    peak = sheet.gflop_s(case.dtype) if case.is_product and (sheet := datasheet(run.device)) else None
+    # An earlier version's file may lack the flag.
+    noisy = ["noisy"] * ("noisy" not in case.flags and is_wild(case.samples_ms, run.device.kind))
     return (
         case.model_dump(by_alias=True, include=set(_COLUMNS) | {"pass_"})
         | (
@@ -82,6 +79,8 @@ def _row(case: CaseResult, run: Run, vendor_ms: float | None, count: int) -> dic
         )
         | (case.timing.model_dump(include={"method", "flush"}) if case.timing else {})
         | {
+            "flags": [*case.flags, *noisy],
+            "of_datasheet": peak and (case.useful_flops or case.flops) / ms / 1e6 / peak,
             "step_ms": count * ms,
             "spread": spread(case.samples_ms),
             "samples": len(case.samples_ms),
@@ -111,7 +110,7 @@ def cases_frame(run: Run) -> "pd.DataFrame":
         _row(case, run, ms, count)
         for case, ms, count in zip(run.cases, _vendor_times(run), repeats_in_step(run.cases), strict=True)
     ]
-    frame = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FIGURES, float))
+    frame = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys([*_FIGURES, "of_datasheet", "tile_fill"], float))
     where = {
         "suite": run.suite.name,
         "device": run.device.name,
@@ -144,6 +143,6 @@ def load_results(*sources: Source | Iterable[Source]) -> "pd.DataFrame":
     """Every case of the given result files, folders of them and runs, a row each."""
     import pandas as pd
 
-    flat: list[Any] = [one for source in sources for one in (source if isinstance(source, list | tuple) else [source])]
+    flat = [one for source in sources for one in ([source] if isinstance(source, str | os.PathLike | Run) else source)]
     runs = read_runs(flat or ["results"], warnings.warn)
     return pd.concat([cases_frame(run).assign(file=run.path) for run in runs], ignore_index=True)

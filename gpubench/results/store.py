@@ -25,7 +25,7 @@ def default_path(run: Run) -> Path:
 
 
 def write_run(run: Run, path: Path) -> None:
-    """A case takes one line, which keeps the file small and still lets grep and diff work on it."""
+    """Writes a result atomically, a case to a line so that grep and diff work on it."""
     head = run.model_dump_json(by_alias=True, exclude={"cases"}, indent=1).removesuffix("\n}")
     cases = ",\n  ".join(case.model_dump_json(by_alias=True) for case in run.cases)
     write_atomically(path, f'{head},\n "cases": [\n  {cases}\n ]\n}}\n'.encode())
@@ -63,7 +63,7 @@ def result_files(folder: Path) -> list[Path]:
 
 
 def read_runs(sources: Iterable[Source], skipped: Callable[[str], object]) -> list[Run]:
-    """A file that is named must be sound. One found in a folder is reported to `skipped` if it is not."""
+    """Reads files, folders and runs. A bad file is an error if named, and goes to `skipped` if in a folder."""
     runs = []
     for source in sources:
         if isinstance(source, Run) or not Path(source).is_dir():

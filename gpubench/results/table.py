@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from gpubench.devices import DeviceInfo
+from gpubench.devices.conditions import Conditions
 from gpubench.errors import InputError
 from gpubench.results.format import (
     FORMAT,
@@ -112,8 +113,13 @@ class RunFacts:
     software: dict[str, Any]
     complete: bool
     has_every_layer: bool  # of its suite: it is complete, and --layer did not narrow it
-    origin: str  # the file's name
+    path: str | None
     left_out: LeftOut | None = None
+
+    @property
+    def origin(self) -> str:
+        """The file's name."""
+        return Path(self.path).stem if self.path else self.id
 
     @property
     def card(self) -> Card:
@@ -126,6 +132,14 @@ class RunFacts:
         return units | {"architecture": self.device.architecture} | self.software
 
 
+class Details(NamedTuple):
+    """What only a comparison of devices reads of a case."""
+
+    flops: int
+    energy_j: float | None
+    conditions: Any  # clock_mhz, power_w, temperature_c and throttle_reasons, or None
+
+
 class Row(NamedTuple):
     run: RunFacts
     layer: str
@@ -136,6 +150,7 @@ class Row(NamedTuple):
     tile: dict[str, int] | None
     flags: tuple[str, ...]
     weight: int  # how often it counts in the step; 0 for a whole step
+    details: Details | None = None
 
 
 def _view(model: type[BaseModel], names: str, **kinds: Any) -> Any:
@@ -155,18 +170,27 @@ def _view(model: type[BaseModel], names: str, **kinds: Any) -> Any:
 
 _MEASURED = {"timing": _view(Timing, "method flush") | None, "median_ms": float | None}
 _CASE = "layer op pass_ dtype batch backend kernel constant status reason repeat variant_of flags"
-_DECODER = msgspec.json.Decoder(
-    _view(
-        Run,
-        "format id complete software settings",
-        started=str,
-        suite=_view(SuiteRecord, "name", left_out=dict[str, Any] | None),
-        machine=_view(Machine, "name label"),
-        device=dict[str, Any],
-        steps=list[_view(StepResult, "backend dtype batch status reason flags", **_MEASURED)],  # type: ignore[misc]
-        cases=list[_view(CaseResult, _CASE, shape=msgspec.Raw, tile=msgspec.Raw, **_MEASURED)],  # type: ignore[misc]
+_CONDITIONS = _view(Conditions, "clock_mhz power_w temperature_c throttle_reasons")
+
+
+@cache
+def _decoder(in_detail: bool) -> Any:
+    details = {"flops": int, "energy_j": float | None, "conditions": _CONDITIONS | None} if in_detail else {}
+    case = _view(CaseResult, _CASE, shape=msgspec.Raw, tile=msgspec.Raw, **_MEASURED, **details)
+    return msgspec.json.Decoder(
+        _view(
+            Run,
+            "format id complete software settings",
+            started=str,
+            suite=_view(SuiteRecord, "name", left_out=dict[str, Any] | None),
+            machine=_view(Machine, "name label"),
+            device=dict[str, Any],
+            steps=list[_view(StepResult, "backend dtype batch status reason flags", **_MEASURED)],  # type: ignore[misc]
+            cases=list[case],  # type: ignore[valid-type]
+        )
     )
-)
+
+
 _tile_of = lru_cache(4096)(msgspec.json.Decoder(dict[str, int] | None).decode)
 
 
@@ -179,10 +203,11 @@ def _row(run: RunFacts, one: Any, layer: str, what: tuple[str, bytes, str], kern
     timing = (one.timing.method, one.timing.flush) if one.timing else (None, None)
     ms = one.median_ms if one.status == "ok" and one.median_ms and 0 < one.median_ms < math.inf else math.nan
     key = _key_of(*what, one.dtype, one.backend, kernel, *timing)
-    return Row(run, layer, key, one.status, one.reason, ms, tile, tuple(one.flags), weight)
+    details = Details(one.flops, one.energy_j, one.conditions) if "flops" in one.__struct_fields__ else None
+    return Row(run, layer, key, one.status, one.reason, ms, tile, tuple(one.flags), weight, details)
 
 
-def _facts(file: Any, origin: str) -> RunFacts:
+def _facts(file: Any, path: str | None) -> RunFacts:
     started, device = datetime.fromisoformat(file.started), DeviceInfo.model_validate(file.device)
     return RunFacts(
         id=file.id,
@@ -194,16 +219,16 @@ def _facts(file: Any, origin: str) -> RunFacts:
         software=file.software,
         complete=file.complete,
         has_every_layer=file.complete and not file.settings.get("layers"),
-        origin=origin or file.id,
+        path=path,
         left_out=file.suite.left_out and LeftOut.model_validate(file.suite.left_out),
     )
 
 
-def _rows(content: bytes | str, origin: str) -> list[Row]:
-    file = _DECODER.decode(content)
+def _rows(content: bytes | str, path: str | None, in_detail: bool) -> list[Row]:
+    file = _decoder(in_detail).decode(content)
     if file.format != FORMAT:
         raise ValueError
-    run, rows = _facts(file, origin), []
+    run, rows = _facts(file, path), []
     for case, weight in zip(file.cases, step_weights(file.cases), strict=True):
         what, tile = (case.op, bytes(case.shape), case.pass_), case.tile and _tile_of(bytes(case.tile))
         rows.append(_row(run, case, case.layer, what, kernel_key(case.kernel, case.constant), tile, weight))
@@ -213,34 +238,38 @@ def _rows(content: bytes | str, origin: str) -> list[Row]:
     return rows
 
 
-def rows_of(source: Source) -> list[Row]:
+def rows_of(source: Source, in_detail: bool = False) -> list[Row]:
     """One run's cases in their order, and then its steps."""
     if isinstance(source, Run):
-        return _rows(source.model_dump_json(by_alias=True), Path(source.path).stem if source.path else "")
+        return _rows(source.model_dump_json(by_alias=True), source.path, in_detail)
     try:
-        return _rows(Path(source).read_bytes(), Path(source).stem)
+        return _rows(Path(source).read_bytes(), str(source), in_detail)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
         # Reading it whole either says what is wrong, or copes, as with a file that an editor saved as UTF-16.
-        return rows_of(read_run(source))
+        return rows_of(read_run(source), in_detail)
 
 
-def _runs(source: Source, skipped: Callable[[str], object]) -> Iterator[list[Row]]:
+def _runs(source: Source, skipped: Callable[[str], object], in_detail: bool) -> Iterator[list[Row]]:
     if isinstance(source, Run) or not Path(source).is_dir():
-        yield rows_of(source)
+        yield rows_of(source, in_detail)
         return
     for path in result_files(Path(source)):
         try:
-            yield rows_of(path)
+            yield rows_of(path, in_detail)
         except InputError as error:
             skipped(f"skipped {error}")
 
 
-def read_table(source: Source, skipped: Callable[[str], object] = print) -> pd.DataFrame:
+def read_table(source: Source, skipped: Callable[[str], object] = print, in_detail: bool = False) -> pd.DataFrame:
     """A `Row` for each case of a run, a file or a folder, from the oldest run on. Copies of one run count once.
 
     A file that is named must be sound. One found in a folder is reported to `skipped` if it is not.
     """
-    runs = {(rows[0].run.started, rows[0].run.id, rows[0].run.card): rows for rows in _runs(source, skipped) if rows}
+    runs = {
+        (rows[0].run.started, rows[0].run.id, rows[0].run.card): rows
+        for rows in _runs(source, skipped, in_detail)
+        if rows
+    }
     in_order = (runs.pop(identity) for identity in sorted(runs, key=lambda identity: identity[:2]))
     table = pd.DataFrame([row for rows in in_order for row in rows], columns=list(Row._fields), dtype=object)
     return table.astype({"median_ms": float, "weight": int})

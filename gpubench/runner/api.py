@@ -2,11 +2,16 @@
 
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gpubench.backends.registry import backends
+from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, suggest
 from gpubench.files import trim_cache
+from gpubench.ops import Case
+from gpubench.ops.probes import Probe, SustainedProduct
 from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
 from gpubench.results.destination import Content, require_room
@@ -42,7 +47,7 @@ def verify(suite: Suite | Place, *, progress: Progress | None = None, **options:
 
 
 def _backends(options: Options, timed: bool) -> list[str]:
-    """In a run the vendor's joins the device's own, since it is there to be compared with."""
+    """The backends to open. In a timed run, asking only for the vendor's adds the device's own."""
     if options.vendor_only:
         return [VENDOR]
     named = list(dict.fromkeys(options.backends))
@@ -60,17 +65,39 @@ def _chosen(names: list[str], options: Options) -> list[str]:
     return (asked or names)[:1] if options.chains else asked if options.kernels else names
 
 
+def _fitted(entry: Entry, device: DeviceInfo) -> Entry:
+    """A health probe takes its size from the device. A CPU sustains the one dtype that it has."""
+    case, is_cpu = entry.case, device.kind == "cpu"
+    if not isinstance(case.op, Probe):
+        return entry
+    dtype = "float32" if is_cpu and isinstance(case.op, SustainedProduct) else case.dtype
+    return replace(entry, case=Case(case.op.fitted(None if is_cpu else device.units), case.pass_, dtype))
+
+
+def _backends_for(case: Case, hello: Hello, options: Options) -> list[str]:
+    """A backend that lacks the case is listed as skipping it, unless it only joined the run or the case is a probe."""
+    kernels = {name: hello.kernels[name, case.op.name, case.pass_] for name in hello.backends}
+    if isinstance(case.op, Probe):
+        return [backend for backend, names in kernels.items() if names] or list(kernels)[:1]
+
+    def stays_out(name: str) -> bool:
+        backend = backends()[name]
+        has_it = kernels[name] and (case.dtype in backend.dtypes or kernels[name] != ["builtin"])
+        return backend.joins_from_sm is not None and name not in options.backends and (options.chains or not has_it)
+
+    return [name for name in kernels if not stays_out(name)]
+
+
 def jobs_of(entries: list[Entry], hello: Hello, options: Options) -> list[tuple[Entry, Job]]:
-    """A case's jobs are neighbours, so that they share its reference."""
+    """A job for each case, backend and kernel. A case's jobs are adjacent, so that they share its reference."""
     known = sorted({name for names in hello.kernels.values() for name in names})
     for name in options.kernels:
         if name not in known:
             raise InputError(f"--kernel: the selected backends have no kernel '{name}'; {suggest(name, known)}")
-    backends = list(dict.fromkeys(backend for backend, _, _ in hello.kernels))
     jobs = [
         (entry, Job(entry.case, backend, name, f"{entry.layer} {entry.case.pass_} {backend}"))
-        for entry in entries
-        for backend in backends
+        for entry in (_fitted(entry, hello.device) for entry in entries)
+        for backend in _backends_for(entry.case, hello, options)
         for name in _chosen(hello.kernels[backend, entry.case.op.name, entry.case.pass_] or [""], options)
     ]
     if not jobs:

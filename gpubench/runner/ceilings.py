@@ -1,10 +1,10 @@
 """A device's ceilings, which are cached until a case beats one, and the floor under its times."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
-from gpubench.backends.registry import ceilings_package
+from gpubench.backends.registry import ceilings_packages
 from gpubench.files import PACKAGE, append_line, cache_dir, digest, logged_lines
 from gpubench.results import CaseResult
 from gpubench.results.frames import least_times
@@ -17,13 +17,14 @@ from gpubench.worker.requests import MeasureCeilings, MeasureFloors
 class Ceilings:
     """Keeps the run's `ceilings` and `launch_floor_ms`."""
 
-    def __init__(self, context: Context, dtypes: Iterable[str], afresh: bool) -> None:
+    def __init__(self, context: Context, dtypes: Sequence[str], afresh: bool) -> None:
         self._context, self._run = context, context.recorder.run
-        probes = source_digest(PACKAGE.parent.joinpath(*ceilings_package(self._run.device.kind).split(".")))
+        packages = ceilings_packages(self._run.device.kind)
+        probes = source_digest(*(PACKAGE.parent.joinpath(*package.split(".")) for package in packages))
         self._path = (
             cache_dir() / "ceilings" / f"{digest(self._run.device.model_dump(exclude={'index'}), probes)}.jsonl"
         )
-        self._wanted = list(dict.fromkeys(["copy", "float32", *dtypes]))
+        self._wanted = list(dict.fromkeys(["copy", "float32", *dtypes])) if dtypes else []
         self._known: dict[str, float] = {}
         self._questioned: set[str] = set()
         for line in [] if afresh else logged_lines(self._path):

@@ -11,11 +11,11 @@ from gpubench.backends import Tile
 from gpubench.files import digest
 from gpubench.results.format import Trial
 from gpubench.runner.context import Context
-from gpubench.runner.finding import Finding
+from gpubench.runner.job_result import JobResult
 from gpubench.runner.options import Checking
 from gpubench.runner.tuner.lab import start_builds
 from gpubench.suite import Entry
-from gpubench.suite.chain import Network
+from gpubench.suite.chain import OrderedCases
 from gpubench.threads import spans
 from gpubench.worker import Failed, Job, Passed, Skipped
 from gpubench.worker.replies import Plan
@@ -40,15 +40,15 @@ class CheckedRun:
         for entry, job in self._context.jobs:
             plan = self._ready(entry, job)
             if not isinstance(plan, Plan):
-                self._context.record(entry, job, Finding(plan))
+                self._context.record(entry, job, JobResult(plan))
                 continue
             outcome = attempt(self._context.worker, Verify(job, plan.start, self._dump_path(entry, job)))
-            finding = Finding(outcome, plan.start, plan.start_source).under(plan)
+            job_result = JobResult(outcome, plan.start, plan.start_source).under(plan)
             if self._checking.all_tiles:
-                finding = self._with_other_tiles(job, plan, finding, outcome)
-            self._context.record(entry, job, finding)
+                job_result = self._with_other_tiles(job, plan, job_result, outcome)
+            self._context.record(entry, job, job_result)
 
-    def chains(self, networks: list[Network], images: np.ndarray | None) -> None:
+    def chains(self, networks: list[OrderedCases], images: np.ndarray | None) -> None:
         """A repeated layer's case is recorded once, after its last place, with the first failure if it had one."""
         context = self._context
         jobs = {(entry, job.backend): job for entry, job in context.jobs}
@@ -56,12 +56,12 @@ class CheckedRun:
             batch, last = network[0][1].case.op.batch, {entry: place for place, entry in network}
             for backend in context.backends:
                 context.worker.ask(BeginChain(None if images is None else images[np.arange(batch) % len(images)]))
-                found: dict[Entry, Finding] = {}
+                found: dict[Entry, JobResult] = {}
                 broken = None
                 for place, entry in network:
                     job = jobs[entry, backend]
                     if broken:
-                        found.setdefault(entry, Finding(Skipped(f"the chain broke at {broken}")))
+                        found.setdefault(entry, JobResult(Skipped(f"the chain broke at {broken}")))
                     else:
                         found[entry] = self._link(entry, job, place)
                         broken = None if isinstance(found[entry].outcome, Passed) else job.label
@@ -73,18 +73,20 @@ class CheckedRun:
         self._context.compilers.wait(self._builds.get((entry, job), ()))
         return self._plans[entry, job]
 
-    def _link(self, entry: Entry, job: Job, place: int) -> Finding:
+    def _link(self, entry: Entry, job: Job, place: int) -> JobResult:
         plan = self._ready(entry, job)
         if not isinstance(plan, Plan):
-            return Finding(plan)
+            return JobResult(plan)
         outcome = attempt(self._context.worker, VerifyLink(job, plan.start, place, self._dump_path(entry, job)))
-        return Finding(outcome, plan.start, plan.start_source).under(plan)
+        return JobResult(outcome, plan.start, plan.start_source).under(plan)
 
-    def _with_other_tiles(self, job: Job, plan: Plan, finding: Finding, first: Passed | Failed | Skipped) -> Finding:
+    def _with_other_tiles(
+        self, job: Job, plan: Plan, job_result: JobResult, first: Passed | Failed | Skipped
+    ) -> JobResult:
         """The first tile that fails stands for the case."""
         context, candidates = self._context, attempt(self._context.worker, ListCandidates(job, plan))
         if isinstance(candidates, Failed):
-            return replace(finding, outcome=candidates)
+            return replace(job_result, outcome=candidates)
         others = [tile for tile in candidates.tiles if tile != plan.start]
         if self._checking.most_tiles:  # spread evenly from the cheapest to the dearest
             wanted = min(self._checking.most_tiles - 1, len(others))
@@ -97,9 +99,9 @@ class CheckedRun:
                 context.compilers.wait(needed)
                 outcome = attempt(context.worker, Verify(job, tile))
                 trials.append(_as_trial(tile, outcome))
-                if isinstance(finding.outcome, Passed) and isinstance(outcome, Failed):
-                    finding = replace(finding, outcome=outcome, tile=tile, tile_source="tuned")
-        return replace(finding, trials=trials)
+                if isinstance(job_result.outcome, Passed) and isinstance(outcome, Failed):
+                    job_result = replace(job_result, outcome=outcome, tile=tile, tile_source="tuned")
+        return replace(job_result, trials=trials)
 
     def _dump_path(self, entry: Entry, job: Job) -> Path | None:
         if self._checking.dump is None:

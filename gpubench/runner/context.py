@@ -1,11 +1,11 @@
-"""What every kind of run works with: its jobs, its worker and compilers, and where its findings go."""
+"""What every kind of run works with: its jobs, its worker and compilers, and where its results go."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gpubench.results.format import UNTUNED
 from gpubench.runner.earlier import EarlierTiles
-from gpubench.runner.finding import Finding
+from gpubench.runner.job_result import JobResult
 from gpubench.runner.progress import Progress
 from gpubench.runner.recorder import Recorder
 from gpubench.suite import Entry
@@ -39,5 +39,5 @@ class Context:
             return replace(plan, notes=(*plan.notes, "--tiles-from has no tuned tile for this case, so it ran untuned"))
         return plan
 
-    def record(self, entry: Entry, job: Job, finding: Finding) -> None:
-        self.progress.finished(self.recorder.add(entry, job, finding))
+    def record(self, entry: Entry, job: Job, job_result: JobResult) -> None:
+        self.progress.finished(self.recorder.add(entry, job, job_result))

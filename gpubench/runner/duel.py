@@ -9,7 +9,7 @@ from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, blaming
 from gpubench.plugin.loading import Version, load_plugins
 from gpubench.runner.api import jobs_of, opening_of
-from gpubench.runner.finding import Finding
+from gpubench.runner.job_result import JobResult
 from gpubench.runner.options import Options
 from gpubench.runner.progress import Progress
 from gpubench.runner.tuner import Budget, Lab, finish, screen, tunings_for
@@ -28,13 +28,13 @@ _TURNS = 4  # that each side has in a pair of workers
 class Duel:
     entry: Entry
     job: Job
-    findings: list[Finding]  # the base's and the new version's
+    job_results: list[JobResult]  # the base's and the new version's
     times_ms: list[tuple[float, float]] = field(default_factory=list)  # theirs again, for each pair of workers
     ratios: list[float] = field(default_factory=list)  # the new time over the base's, for each pair
 
     @property
     def is_timed(self) -> bool:
-        return all(isinstance(finding.outcome, Measured) for finding in self.findings)
+        return all(isinstance(job_result.outcome, Measured) for job_result in self.job_results)
 
 
 def duels(
@@ -44,7 +44,7 @@ def duels(
     goes_on: Callable[[Duel], bool],
     progress: Progress,
 ) -> tuple[DeviceInfo, list[Duel]]:
-    """`base` is the other version of the options' plugins. A case is timed for as long as it `goes_on`."""
+    """Checks both versions of the plugins, then times each case in pairs of workers while `goes_on` says so."""
     load_plugins(options.plugins)
     loaded, new = load_suite(suite), opening_of(options, timed=True)
     entries = expand(loaded, options.selection)
@@ -90,7 +90,7 @@ def _plugins_jobs(entries: list[Entry], workers: list[Supervisor], options: Opti
 
 def _checked(
     worker: Supervisor, jobs: dict[Job, Entry], options: Options, trials: int | None, progress: Progress
-) -> dict[Job, Finding]:
+) -> dict[Job, JobResult]:
     """Each job of one version, tuned and checked as a run would."""
     hello, plans = worker.hello(), dict[Job, Plan | Skipped | Failed]()
     for job, entry in jobs.items():
@@ -113,7 +113,7 @@ def _checked(
     finally:
         compilers.stop()
     return {
-        job: finish(tunings[job], lab, options.sampling) if isinstance(plan, Plan) else Finding(plan)
+        job: finish(tunings[job], lab, options.sampling) if isinstance(plan, Plan) else JobResult(plan)
         for job, plan in plans.items()
     }
 
@@ -123,9 +123,9 @@ def _take_turns(duel: Duel, workers: list[Supervisor]) -> None:
     times: list[list[float]] = [[], []]
     for turn in range(_TURNS):
         for side in (0, 1)[:: (-1) ** (turn + len(duel.ratios))]:
-            timed = attempt(workers[side], Race(duel.job, (duel.findings[side].tile or {},)))
+            timed = attempt(workers[side], Race(duel.job, (duel.job_results[side].tile or {},)))
             if isinstance(timed, Failed):
-                duel.findings[side] = replace(duel.findings[side], outcome=timed)
+                duel.job_results[side] = replace(duel.job_results[side], outcome=timed)
                 return
             times[side].append(max(timed[0], 1e-6))
     duel.times_ms.append((statistics.median(times[0]), statistics.median(times[1])))

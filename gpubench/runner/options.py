@@ -18,7 +18,7 @@ __all__ = ["DEFAULT_BUDGET_S", "DEFAULT_TIMEOUT_S", "DEFAULT_TRIALS", "Checking"
 
 Place = str | os.PathLike[str]
 
-DEFAULT_BUDGET_S = {kind: profile.budget_s for kind, profile in PROFILES.items()}
+DEFAULT_BUDGET_S = {kind: profile.budget_s for kind, profile in PROFILES.items()}  # released, so programs may read it
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Checking:
 
 @dataclass(frozen=True)
 class Options:
-    """The public door: each field is the command-line option of that name. Nothing past `api` reads them."""
+    """The keywords of `run` and `verify`. Each is the command-line option of that name."""
 
     device: str = "auto"
     backends: Sequence[str] = ()
@@ -70,6 +70,7 @@ class Options:
     chain: bool = False
     images: Place | None = None
     step: bool = False
+    seconds: float = Sampling.seconds
 
     def __post_init__(self) -> None:
         for name in ("backends", "kernels", "plugins", "layers", "passes", "dtypes", "batches"):
@@ -83,7 +84,14 @@ class Options:
                 raise InputError(f"--backend {backend} does not run on --device {self.device}")
         if len({BACKENDS[name] for name in self.backends if len(BACKENDS[name]) == 1}) > 1:
             raise InputError("--backend: a run uses one device, so cpu cannot join a GPU backend; run them apart")
-        for name, least in (("trials", 1), ("samples", 1), ("budget", 0), ("timeout", 0.001), ("seed", 0)):
+        for name, least in (
+            ("trials", 1),
+            ("samples", 1),
+            ("budget", 0),
+            ("timeout", 0.001),
+            ("seed", 0),
+            ("seconds", 0),
+        ):
             value = getattr(self, name)
             if value is not None and not least <= value < math.inf:
                 raise InputError(f"--{name}: must be a finite number, at least {least}; got {value}")
@@ -104,7 +112,7 @@ class Options:
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.samples, self.energy)
+        return Sampling(self.samples, self.energy, self.seconds)
 
     @property
     def checking(self) -> Checking:

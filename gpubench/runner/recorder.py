@@ -15,7 +15,7 @@ from gpubench.results.destination import Content, require_room
 from gpubench.results.format import Machine, StepResult, SuiteRecord, case_facts
 from gpubench.results.frames import roofline
 from gpubench.results.store import default_path
-from gpubench.runner.finding import Finding
+from gpubench.runner.job_result import JobResult
 from gpubench.runner.options import Labels
 from gpubench.runner.provenance import git_state
 from gpubench.suite import Entry, Suite
@@ -65,10 +65,10 @@ class Recorder:
             require_room(self._path, Content.RESULT if save else Content.CHECKS)
         self._left = _stamp(self._path)
 
-    def add(self, entry: Entry, job: Job, finding: Finding) -> CaseResult:
+    def add(self, entry: Entry, job: Job, job_result: JobResult) -> CaseResult:
         kernel = {"backend": job.backend, "kernel": job.kernel or "builtin"}
-        found = {name: value for name, value in vars(finding).items() if name != "outcome"}
-        fields = entry.place | case_facts(job.case) | kernel | found | _fields(finding.outcome, CaseResult)
+        found = {name: value for name, value in vars(job_result).items() if name != "outcome"}
+        fields = entry.place | case_facts(job.case) | kernel | found | _fields(job_result.outcome, CaseResult)
         result = CaseResult.model_validate(fields)
         self._flag(result)
         self.run.cases.append(result)
@@ -82,7 +82,7 @@ class Recorder:
         self.run.steps.append(StepResult.model_validate(facts | _fields(outcome, StepResult)))
 
     def flag_again(self) -> None:
-        """The ceilings have changed."""
+        """Works out every case's flags again, after the ceilings have changed."""
         for case in self.run.cases:
             self._flag(case)
 
@@ -91,7 +91,8 @@ class Recorder:
             return
         raised = {
             "above_ceiling": (roofline(case, self.run.ceilings)[0] or 0) > _ABOVE_CEILING * case.median_ms,
-            "near_floor": case.median_ms < _NEAR_FLOOR * self.run.launch_floor_ms.get(case.timing.method, 0),
+            "near_floor": case.bytes
+            and case.median_ms < _NEAR_FLOOR * self.run.launch_floor_ms.get(case.timing.method, 0),
         }
         case.flags = [flag for flag in case.flags if flag not in raised] + [flag for flag in raised if raised[flag]]
 

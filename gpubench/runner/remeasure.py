@@ -19,7 +19,7 @@ from gpubench.suite import Layer, Suite
 
 
 def measure_again(result: Run, keys: Collection[Key], plugins: Sequence[Path], progress: Progress) -> list[Run]:
-    """A result names no code to run: the plugins that its cases need have to be given again."""
+    """Measures the cases and steps with these keys again. A result names no code, so `plugins` must be given."""
     load_plugins(plugins)
     settings = {"progress": progress, "device": _same_device(result), "plugins": plugins}
     runs, jobs = [], {key.job for key in keys}

@@ -5,13 +5,13 @@ from gpubench.results.frames import VENDOR
 from gpubench.results.weights import step_weights
 from gpubench.runner.context import Context
 from gpubench.suite import Selection, Suite
-from gpubench.suite.chain import Network
+from gpubench.suite.chain import OrderedCases
 from gpubench.worker import Failed, Measured, Skipped
 from gpubench.worker.requests import Sampling, TimeModule, TimeStep
 from gpubench.worker.supervisor import attempt
 
 
-def time_steps(context: Context, networks: list[Network], sampling: Sampling) -> None:
+def time_steps(context: Context, networks: list[OrderedCases], sampling: Sampling) -> None:
     for network in networks:
         for backend in context.backends:
             context.progress.working(f"the whole step on {backend}", None)
@@ -19,7 +19,7 @@ def time_steps(context: Context, networks: list[Network], sampling: Sampling) ->
 
 
 def _step(
-    context: Context, network: Network, backend: str, sampling: Sampling
+    context: Context, network: OrderedCases, backend: str, sampling: Sampling
 ) -> tuple[Measured | Failed | Skipped, float | None]:
     """Its outcome, and the sum of its cases' own times."""
     if backend == VENDOR:

@@ -5,14 +5,15 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+from gpubench.ops.probes import Probe
 from gpubench.runner.ceilings import Ceilings
 from gpubench.runner.context import Context
-from gpubench.runner.finding import Finding
+from gpubench.runner.job_result import JobResult
 from gpubench.runner.tuner import Budget, Lab, Tuning, finish, screen, tunings_for
 from gpubench.runner.tuner.lab import start_builds
-from gpubench.runner.tuner.state import has_choice, work_of
+from gpubench.runner.tuner.state import cost_of, has_choice
 from gpubench.tuning.effort import Effort
-from gpubench.units import duration_text
+from gpubench.units import counted, duration_text
 from gpubench.worker import Failed, Job, Measured, Skipped
 from gpubench.worker.replies import PackedBuild, Plan
 from gpubench.worker.requests import Confirm, Sampling
@@ -25,8 +26,8 @@ class _Pace:
     """Estimates the time left from how long the finished jobs took. Half of a job's time is taken to be fixed."""
 
     def __init__(self, jobs: list[Job]) -> None:
-        total = sum(work_of(job.case) for job in jobs) or 1.0
-        self._parts = {job: (work_of(job.case) / total + 1 / len(jobs)) / 2 for job in jobs}
+        total = sum(cost_of(job.case) for job in jobs) or 1.0
+        self._parts = {job: (cost_of(job.case) / total + 1 / len(jobs)) / 2 for job in jobs}
         self._began, self._done, self._ends = time.monotonic(), 0.0, math.inf
 
     def finished(self, job: Job) -> None:
@@ -54,20 +55,26 @@ class TimedRun:
             context.compilers.wait(build for builds in self._builds.values() for build in builds)
             context.compilers.stop()
         context.progress.working("measuring the device's ceilings", None)
-        ceilings = Ceilings(context, [job.case.dtype for job in plans], afresh=self._effort.retune)
+        # A health probe is a ceiling itself, and a case that is skipped needs none.
+        dtypes = [
+            job.case.dtype
+            for job, plan in plans.items()
+            if isinstance(plan, Plan) and not isinstance(job.case.op, Probe)
+        ]
+        ceilings = Ceilings(context, dtypes, afresh=self._effort.retune)
         self._screen([tuning for tuning in tunings.values() if not tuning.plan.is_vendor])
         if self._effort.profile.ahead:
             self._start_builds(plans, tunings)
 
-        self._pace, findings = _Pace(list(plans)), dict[Job, Finding]()
+        self._pace, job_results = _Pace(list(plans)), dict[Job, JobResult]()
         for entry, job in context.jobs:
-            if job not in findings:
-                findings[job] = self._finish(job, plans[job], tunings.get(job))
+            if job not in job_results:
+                job_results[job] = self._finish(job, plans[job], tunings.get(job))
                 result.settings["tuning_s"] = round(self._lab.budget.spent_s, 2)
                 self._pace.finished(job)
-            context.record(entry, job, findings[job])
+            context.record(entry, job, job_results[job])
             ceilings.question(result.cases[-1])
-            outcome = findings[job].outcome
+            outcome = job_results[job].outcome
             if self._sampling.energy and isinstance(outcome, Measured) and outcome.energy_j is None:
                 context.warn(_NO_ENERGY)
 
@@ -96,7 +103,8 @@ class TimedRun:
 
     def _screen(self, tunings: list[Tuning]) -> None:
         if self._effort.budget_s and (count := sum(not tuning.remembered for tuning in tunings)):
-            self._context.progress.note(f"Tuning {count} cases, for at most {duration_text(self._effort.budget_s)}.")
+            budget = duration_text(self._effort.budget_s)
+            self._context.progress.note(f"Tuning {counted(count, 'case')}, for at most {budget}.")
         screen(tunings, self._lab)
         self._context.compilers.stop()
 
@@ -107,14 +115,14 @@ class TimedRun:
                 tile = tunings[job].likeliest if job in tunings else plan.start
                 (self._builds[job],) = start_builds(self._context.worker, self._context.compilers, job, [tile])
 
-    def _finish(self, job: Job, plan: Plan | Skipped | Failed, tuning: Tuning | None) -> Finding:
+    def _finish(self, job: Job, plan: Plan | Skipped | Failed, tuning: Tuning | None) -> JobResult:
         if not isinstance(plan, Plan):
-            return Finding(plan)
+            return JobResult(plan)
         self._report(job, "checking and timing")
         self._context.compilers.wait(self._builds[job])
         if tuning is None:
             outcome = attempt(self._context.worker, Confirm(job, plan.start, None, self._sampling))
-            return Finding(outcome, plan.start, plan.start_source).under(plan)
+            return JobResult(outcome, plan.start, plan.start_source).under(plan)
         lab = self._lab
         if plan.is_vendor:
             lab = replace(lab, effort=replace(lab.effort, given_budget_s=math.inf), budget=Budget(math.inf))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-DEFAULT_TRIALS = 64
+DEFAULT_TRIALS = 64  # by then the search is within a few percent of the best on recorded spaces
 
 
 class Round(NamedTuple):
@@ -18,7 +18,7 @@ class Round(NamedTuple):
 class Profile:
     """The policy for one kind of device."""
 
-    budget_s: float
+    budget_s: float  # of tuning, for the whole run
     # Every job has a round before any has the next. After the last, turns go where the step's time is.
     rounds: tuple[Round, ...]
     # Tiles that are chosen, and compiling, ahead of their trials. A CPU's cores must be idle while it is timed.
@@ -37,11 +37,11 @@ class Profile:
     patience: float = 30.0
     least_patience_s: float = 20.0
 
-    finalists: int = 3
+    finalists: int = 3  # tiles in a race, the baseline among them
     race_share: float = 0.25  # of the budget, the most that screening leaves for the races
     # A tile must beat the baseline by this much to replace it, so that noise does not pick the winner.
     margin: float = 1.005
-    slice_margin: float = 1.03
+    slice_margin: float = 1.03  # wider, since a slice ranks tiles only nearly as the whole case does
     # A winner that is this much slower than its rival when both are timed afresh has lost after all.
     upset: float = 1.05
     # A remembered winner whose time has moved by this factor races again.

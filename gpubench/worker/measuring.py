@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpubench.backends.kernel import Declined
+from gpubench.backends.probe import ProbeKernel
 from gpubench.devices import Device
 from gpubench.errors import MachineError
 from gpubench.measure.audit import Audit, Checked, kernel_bounds
-from gpubench.measure.bench import Bench, Warmed
+from gpubench.measure.bench import Bench, BoundTile
 from gpubench.measure.chain import Chain
 from gpubench.measure.dump import write_dump
 from gpubench.measure.energy import joules_per_launch
@@ -20,6 +21,7 @@ from gpubench.measure.timing import Timer, measure
 from gpubench.results.format import Baseline, Check, Timing, Trial, Usage
 from gpubench.threads import thread_map
 from gpubench.units import size_text
+from gpubench.worker.probing import check_probe, time_probe
 from gpubench.worker.replies import Failed, Measured, Passed, Skipped
 from gpubench.worker.requests import Compile, Confirm, Race, Sampling, TimeModule, TimeStep, TryTile, Verify, VerifyLink
 from gpubench.worker.workbench import Workbench
@@ -28,11 +30,11 @@ from gpubench.worker.workbench import Workbench
 def compile_tiles(workbench: Workbench, request: Compile) -> None:
     kernel = workbench.kernel(request.job)
 
-    def attempt(tile: dict[str, int]) -> None:
+    def compile_one(tile: dict[str, int]) -> None:
         with suppress(Exception):  # its trial will meet the same error, and record it
             kernel.compile(tile)
 
-    thread_map(attempt, request.tiles)
+    thread_map(compile_one, request.tiles)
 
 
 def try_tile(workbench: Workbench, request: TryTile) -> Trial:
@@ -73,6 +75,9 @@ def race(workbench: Workbench, request: Race) -> list[float]:
 
 
 def verify(workbench: Workbench, request: Verify) -> Passed | Failed:
+    if isinstance(kernel := workbench.kernel(request.job), ProbeKernel):
+        workbench.clear()
+        return check_probe(workbench.device, kernel)
     bench = workbench.bench(request.job)
     audit = Audit(bench, request.tile)
     audit.check_seeded(request.job.label)
@@ -93,6 +98,9 @@ def verify_link(workbench: Workbench, chain: Chain, request: VerifyLink) -> Pass
 
 
 def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
+    if isinstance(kernel := workbench.kernel(request.job), ProbeKernel):
+        workbench.clear()
+        return time_probe(workbench.device, kernel, request.sampling)
     workbench.end_screening(request.job.case)
     bench, device, label = workbench.bench(request.job), workbench.device, request.job.label
     audit = Audit(bench, request.tile)
@@ -127,6 +135,7 @@ def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
         conditions=conditions,
         baseline=baseline,
         energy_j=energy_j,
+        tile_fill=bench.kernel.tile_fill(request.tile),
     )
 
 
@@ -169,7 +178,7 @@ def time_module(workbench: Workbench, request: TimeModule) -> Measured | Failed 
     return Measured(timing=timing, median_ms=series.median_ms, samples_ms=series.samples_ms, flags=flags)
 
 
-def _warm_up_s(workbench: Workbench, bound: list[Warmed]) -> float:
+def _warm_up_s(workbench: Workbench, bound: list[BoundTile]) -> float:
     """A GPU's clock falls while the host prepares. A CPU is as warm as the launches that it has just done."""
     done_s = sum(one.first_launch_s for one in bound) if workbench.device.info.kind == "cpu" else 0
     return max(WARM_UP_S - done_s, 0)

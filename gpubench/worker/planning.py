@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpubench.backends import Kernel, Tile
+from gpubench.backends.probe import ProbeKernel
 from gpubench.backends.tiles import TileTable
 from gpubench.devices import Device
 from gpubench.devices.memory import free_host_bytes
@@ -20,7 +21,7 @@ _MOST_STARTS = 200  # combinations of a suite's search among which the starting 
 
 
 def shortage(kernel: Kernel, tile: Tile, device: Device) -> str | None:
-    on_device, on_host = device_bytes(kernel, tile), host_bytes(kernel.case)
+    on_device, on_host = device_bytes(kernel, tile), 0 if isinstance(kernel, ProbeKernel) else host_bytes(kernel.case)
     if device.shares_host_memory:
         needs = [(on_device + on_host, device.free_bytes(), "memory with its references")]
     else:
@@ -86,7 +87,7 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
 
 
 def candidates(kernel: Kernel, chosen: Plan) -> Candidates:
-    """Every possible combination of the values that a suite lists is kept, however dear."""
+    """The tiles worth a trial, cheapest first. Each possible combination that a suite lists is kept."""
     tiles = TileTable.of(chosen.space, SEARCH_SPACE)
     costs = kernel.costs(tiles)
     order = np.argsort(costs, kind="stable")[: np.isfinite(costs).sum()]

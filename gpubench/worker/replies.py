@@ -1,6 +1,7 @@
 """What the worker answers."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from gpubench.devices import DeviceInfo
 from gpubench.devices.conditions import Conditions
 from gpubench.errors import GpubenchError
 from gpubench.ops import Case
-from gpubench.results.format import Baseline, Check, Timing, Usage
+from gpubench.results.format import Baseline, Check, Examination, Timing, Usage
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Hello:
     device: DeviceInfo
     versions: dict[str, dict[str, Any]]  # by backend: the software that its times depend on
     kernels: dict[tuple[str, str, str], list[str]]  # by backend, op and pass
+
+    @cached_property
+    def backends(self) -> list[str]:
+        return list(dict.fromkeys(backend for backend, _, _ in self.kernels))
 
     @property
     def software(self) -> dict[str, Any]:
@@ -73,6 +78,8 @@ class Measured(Passed):
     conditions: Conditions | None = None
     baseline: Baseline | None = None  # the rival that was timed beside it
     energy_j: float | None = None
+    tile_fill: float | None = None
+    examination: Examination | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,8 @@ class Failed:
     reason: str
     check: Check | None = None
     usage: Usage | None = None
+    conditions: Conditions | None = None
+    examination: Examination | None = None
 
 
 @dataclass(frozen=True)

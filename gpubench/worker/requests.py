@@ -34,6 +34,7 @@ class Sampling:
 
     samples: int | None = None  # by default, until the median settles
     energy: bool = False
+    seconds: float = 20.0  # of a sustained product
 
 
 class Request(Generic[Reply]):

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 from gpubench.backends import BACKENDS, Kernel, default_backends, kernel_for, load_backend
 from gpubench.backends.registry import PLUGIN_KERNELS, kernel_names
+from gpubench.backends.registry import backends as every_backend
 from gpubench.devices import open_device
 from gpubench.devices.memory import free_host_bytes, keep_freed_memory, return_freed_memory
 from gpubench.measure.bench import Bench
@@ -41,7 +42,8 @@ class Workbench:
             load_version(request.plugins, request.version)
         else:
             load_plugins(request.plugins)
-        own = default_backends(info.kind)
+        joining = [name for name, backend in every_backend().items() if backend.joins(info)]
+        own = [*default_backends(info.kind), *joining]
         # A backend that a plugin has a kernel for counts as asked for.
         added = [name for name, _, _ in PLUGIN_KERNELS if info.kind in BACKENDS[name]]
         named = (one for name in request.backends for one in ([*own, *added] if name == OWN_BACKENDS else [name]))

@@ -2,6 +2,7 @@ import pytest
 
 import gpubench
 from gpubench.analysis.fleet import CardRuns, survey
+from gpubench.analysis.ranking import rankings
 from gpubench.errors import InputError
 from gpubench.results.table import rows_of
 from tests.runs import case, made_up, save
@@ -55,4 +56,4 @@ def test_a_joint_backward_pass_counts_once_in_every_total(own, step_ms):
     cases += [case(0, 10.0, backend="torch", flags=["joint"], **pass_) for pass_ in passes]
     (kind,) = survey({"a": CardRuns([rows_of(made_up(0, cases))])}, 0.03)
     frame = gpubench.compare(made_up(0, cases), made_up(1, cases), best=True)
-    assert kind.members[0].step_ms == (frame["base_ms"] * frame["repeat"]).sum() == step_ms
+    assert rankings([kind], {}, False)[0].places[0].worth.ms == (frame["base_ms"] * frame["repeat"]).sum() == step_ms

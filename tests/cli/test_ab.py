@@ -85,6 +85,7 @@ def test_a_base_that_is_neither_a_file_nor_a_commit_is_named(repository, cli):
     assert "--plugin" in cli("ab", "suite.toml", "--base", "HEAD", code=2).stderr
 
 
+@pytest.mark.thorough
 def test_the_documented_bisect_recipe_finds_the_commit(repository):
     for name, ms in (("harmless", 1.0), ("culprit", 30), ("later", 30.00)):
         set_kernel(ms)

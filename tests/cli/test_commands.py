@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import gpubench
+from gpubench.suite import expand
 from tests.conftest import ROOT
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -18,7 +19,8 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 def test_run_without_a_gpu_says_so_and_saves_a_whole_result(cli):
     done = cli("run", "smoke", "--machine", "rig", "--tag", "night=1", **NO_GPU)
-    assert "No NVIDIA GPU" in done.stderr and "CPU results" in done.stdout and "30 ok." in done.stdout
+    assert "No NVIDIA GPU" in done.stderr and "CPU results" in done.stdout
+    assert f"{len(expand(gpubench.load_suite('smoke')))} ok." in done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 80 and "…" not in done.stdout
     (path,) = Path("results/smoke").glob("*/*.json")
     run = json.loads(path.read_text())

@@ -76,7 +76,7 @@ def test_two_runs_with_one_out_are_both_kept(workdir):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-@pytest.mark.parametrize(("redirection", "code"), [(">/dev/full", 3), (">&-", 0), ("2>/dev/full | true", 0)])
+@pytest.mark.parametrize(("redirection", "code"), [(">/dev/full", 3), (">&-", 0), ("2>/dev/full", 0)])
 def test_a_full_or_closed_stream_does_not_abandon_a_run(workdir, redirection, code):
     command = f"{sys.executable} -m gpubench run {' '.join(QUICK)} --samples 3 --out r.json {redirection}"
     done = subprocess.run(command, shell=True, capture_output=True, text=True, check=False, env=os.environ)

@@ -96,8 +96,15 @@ def test_layers_that_are_no_chain_are_refused_before_any_work(cli, command):
     assert "gru1 gives a sequence of 43 features, but dense2 takes" in cli(*command, "gru-ctc", code=2).stderr
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("network", [images, tagger])
+@pytest.mark.parametrize(
+    ("network", "device"),
+    [
+        (images, "cpu"),
+        (tagger, "cpu"),
+        pytest.param(images, "cuda", marks=pytest.mark.gpu),
+        pytest.param(tagger, "cuda", marks=[pytest.mark.gpu, pytest.mark.thorough]),
+    ],
+)
 def test_the_whole_step_is_checked_and_set_beside_its_parts(cli, network, device):
     assert "sum of parts" in cli("run", network(), "--device", device, "--step", *QUICK, "--out", "r.json").stdout
     run = read_run("r.json")
@@ -109,15 +116,15 @@ def test_the_whole_step_is_checked_and_set_beside_its_parts(cli, network, device
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_perplexity_is_the_dumps_own_without_padding(cli, device):
-    for row in json.loads(
-        cli("verify", tagger(), "--device", device, "--chain", "--dump", "d", "--format", "json").stdout
-    ):
-        if (row["layer"], row["pass"]) == ("loss", "forward"):
-            dump = np.load(f"d/loss.forward.float32.{row['backend']}.npz")
-            odds = np.exp(dump["x"].astype(float))
-            chances = np.take_along_axis(odds, dump["labels"][..., None], 2)[..., 0] / odds.sum(2)
-            live = np.arange(8)[:, None] < dump["lengths"]
-            assert row["perplexity"] == pytest.approx(np.exp(-np.log(chances[live]).mean()), abs=1e-5)
+    done = cli("verify", tagger(), "--device", device, "--chain", "--dump", "d", "--format", "json")
+    losses = [row for row in json.loads(done.stdout) if (row["layer"], row["pass"]) == ("loss", "forward")]
+    assert losses
+    for row in losses:
+        dump = np.load(f"d/loss.forward.float32.{row['backend']}.npz")
+        odds = np.exp(dump["x"].astype(float))
+        chances = np.take_along_axis(odds, dump["labels"][..., None], 2)[..., 0] / odds.sum(2)
+        live = np.arange(8)[:, None] < dump["lengths"]
+        assert row["perplexity"] == pytest.approx(np.exp(-np.log(chances[live]).mean()), abs=1e-5)
     assert {"x", "w_ih", "w_hh", "b_ih", "b_hh", "dy", "y", "dw_hh", "lengths"} <= set(
         np.load(next(Path("d").glob("lstm.coef*")))
     )

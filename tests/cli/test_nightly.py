@@ -44,7 +44,7 @@ def test_a_slowdown_is_suspect_then_fails_until_it_is_accepted(night, cli):
     )
     assert night(slow, **updated) == ["inconclusive", "improvement"]
     assert night(slow, 1, **updated) == ["regression", "improvement"]
-    assert night.rows["layer0"]["coincides"] == ["tile 8,8,64 -> 4,4,16", "driver 580 -> 590"]
+    assert night.rows["layer0"]["coincides"] == ["tile x=8 y=8 z=64 -> x=4 y=4 z=16", "driver 580 -> 590"]
     assert "since 2025-01-11, commits c0000009..bad" in night.rows["layer0"]["reason"]
     shown = cli("gate", night.path, "--history", "h", "--save", "j.xml", code=1).stdout
     assert "FAILS" in shown and "gpubench accept" in shown
@@ -105,7 +105,7 @@ def test_compare_totals_only_what_every_side_shares(cli):
         Path("b.json"), 1, [2, 1, case(2, None, status="crashed", reason="fault")], "Card B", software={"driver": "590"}
     )
     shown = cli("compare", "a.json", "b.json").stdout
-    assert ["Card", "B", "cupy", "2", "of", "3", "2.00x", "9.00", "3.00", "3.00x"] in map(str.split, shown.splitlines())
+    assert ["Card", "B", "float32", "2", "of", "3", "3.00", "3.00x", "2.00x"] in map(str.split, shown.splitlines())
     assert "crashed on Card B: fault" in shown and "590" in shown and max(map(len, shown.splitlines())) <= 80
 
 

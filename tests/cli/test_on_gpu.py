@@ -7,13 +7,15 @@ from pathlib import Path
 import pytest
 
 from gpubench.results import read_run
+from gpubench.suite import Selection, expand, load_suite
 from tests.conftest import ROOT, some
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("layers", "cases"), [("[mas]*", 9), some(False, "*", 30)])
-def test_run_tunes_checks_and_times_smoke_on_both_backends(cli, layers, cases):
+@pytest.mark.parametrize("layers", ["[mas]*", some(False, "*")])
+def test_run_tunes_checks_and_times_smoke_on_both_backends(cli, layers):
+    cases = len(expand(load_suite("smoke"), Selection(layers=[layers])))
     done = cli("run", "smoke", "--layer", layers, "--trials", 2, "--out", "r.json")
     assert max(map(len, done.stdout.splitlines())) <= 80 and "CPU" not in done.stdout
     run = read_run("r.json")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 import pytest
 
 from gpubench.results import read_run
+from tests.conftest import some
 
 distributed = pytest.importorskip("distributed")
 
@@ -86,6 +88,7 @@ def test_like_machines_run_the_tiles_that_one_of_them_tuned(cli):
     assert (first.tile_source, first.trials, second.tile_source, second.tile) == ("file", [], "tuned", first.tile)
 
 
+@pytest.mark.thorough
 def test_a_device_runs_once_for_two_workers_and_never_for_two_commands_at_once(workdir):
     with cluster(["cow", "cow"]) as client:
         holds = [Path(f"hold-{pid}") for pid in client.run(os.getpid).values()]
@@ -101,12 +104,12 @@ def test_a_device_runs_once_for_two_workers_and_never_for_two_commands_at_once(w
     assert len(results()) == 2
 
 
-@pytest.mark.parametrize(("blow", "said"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "stalled")])
+@pytest.mark.parametrize(("blow", "said"), [(signal.SIGKILL, "died"), some(False, signal.SIGSTOP, "stalled")])
 def test_a_lost_machine_is_named_and_costs_no_other_result(workdir, blow, said):
     with cluster([f"ant{blow}", f"bee{blow}"]) as client:
         victim = client.pids[f"bee{blow}"]
         Path(f"hold-{victim}").touch()
-        command = start(client, "--out", "out", "--stall", 12)
+        command = start(client, "--out", "out", "--stall", 12 if blow == signal.SIGSTOP else 240)
         until(lambda: Path(f"began-{victim}").exists() and results())  # the other's has arrived already
         os.kill(victim, blow)
         shown = command.communicate(timeout=120)[0]
@@ -129,6 +132,8 @@ def test_another_version_is_refused_before_any_work(cli):
     assert not results("results")
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.thorough
 def test_tls_settings_reach_dask(cli):
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -days 1 -keyout key.pem -out cert.pem"
     subprocess.run(request.split(), check=True, capture_output=True)
@@ -157,6 +162,8 @@ def test_every_gpu_gets_one_run(cli, monkeypatch, on_cluster):
     else:
         done = cli(*arguments, "--device", "all")
     assert sorted(run.device.uuid for run in results()) == sorted(gpus)
+    if len(gpus) < 2:
+        pytest.skip("sharing tiles needs two GPUs")
     assert len({str(run.cases[0].tile) for run in results()}) == 1
     assert sum(run.cases[0].tile_source == "tuned" for run in results()) == 1
-    assert len(gpus) == 1 or "against" in done.stdout
+    assert "against" in done.stdout

@@ -40,7 +40,8 @@ def test_the_table_shows_markup_and_drops_terminal_escapes(monkeypatch):
 
 
 def test_a_total_that_lacks_a_case_says_so_and_gives_no_rate():
-    assert "3 of 4" in text("table") and "images/s" not in text("table")
+    assert "3 of 4" in text("table") and "samples/s" not in text("table")
+    assert "samples/s" in text("table", run_page(made_up(0, [1.0, 2.0])))
 
 
 def test_csv_defuses_formulas_and_json_is_exact():
@@ -53,7 +54,7 @@ def test_markdown_renders_the_name_as_one_cell_of_text():
     from markdown_it import MarkdownIt
 
     page = ElementTree.fromstring(f"<body>{MarkdownIt().enable('table').render(text('markdown'))}</body>")
-    assert page.find(".//td").text == NAME and page.find(".//img") is None
+    assert NAME in [cell.text for cell in page.iter("td")] and page.find(".//img") is None
 
 
 def test_junit_and_github_benchmark():

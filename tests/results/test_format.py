@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import gpubench
@@ -6,8 +7,9 @@ from gpubench.results import Run, read_run, write_run
 from gpubench.results.history import load_history
 from tests.conftest import ROOT
 
-# Written by the first release. It must never be regenerated: every later version has to read it.
+# Written by the first release. They must never be regenerated: every later version has to read them.
 FORMAT_1 = Path(__file__).with_name("format-1.json")
+RELEASED_ALEXNET = Path(__file__).with_name("released-alexnet.json")
 
 
 def contains(whole, part):
@@ -36,6 +38,13 @@ def test_todays_ops_give_the_shapes_that_format_1_stored():
 
     for case in read_run(FORMAT_1).cases:
         assert OPS[case.op].model_validate(case.shape).describe() == case.shape
+
+
+def test_a_released_result_shares_its_history_with_a_current_one(tmp_path):
+    for path in (RELEASED_ALEXNET, ROOT / "results/examples/alexnet-1-thread.json"):
+        shutil.copy(path, tmp_path)
+    (cases,) = load_history(tmp_path, print).values()
+    assert [len(series.times_ms) for series in cases.values()] == [2] * 29
 
 
 def test_the_published_schema_is_current():

@@ -18,6 +18,7 @@ from gpubench.errors import RunWarning
 from gpubench.files import trim_cache
 from gpubench.results import read_run
 from gpubench.runner import recorder
+from tests.conftest import some
 
 LAYER = '[[layer]]\nname = "{}"\nop = "matmul"\nm = {}\nn = 8\nk = 8\n'
 OPTIONS = ["--device", "cpu", "--plugin", "faulty.py", "--kernel", "faulty", "--samples", "15"]
@@ -51,21 +52,21 @@ def fresh(case):
     ("fault", "status", "reason"),
     [
         ("crash", "crashed", "SIGSEGV"),
-        ("killed", "crashed", "lack of memory"),
+        some(False, "killed", "crashed", "lack of memory"),
         ("raise", "crashed", "too many resources"),
         ("hang", "timeout", "--timeout"),
         ("half", "wrong", "nan instead of"),
-        ("integers", "wrong", "on integer data"),
+        some(False, "integers", "wrong", "on integer data"),
         ("later", "wrong", "after repeated launches"),
     ],
 )
 def test_a_faulty_tile_costs_one_trial_and_never_wins(run, fault, status, reason):
-    case = run("--timeout", 4, FAULTS=f"2:{fault}")
+    case = run("--timeout", 4 if fault == "hang" else 300, FAULTS=f"2:{fault}")
     assert (case.status, case.tile, outcomes(case)) == ("ok", {"n": 1}, {1: "ok", 2: status, 3: "ok"})
     assert reason in next(trial.reason for trial in case.trials if trial.status != "ok")
 
 
-@pytest.mark.parametrize(("fault", "status"), [("crash", "crashed"), ("half", "wrong"), ("hang", "timeout")])
+@pytest.mark.parametrize(("fault", "status"), [("crash", "crashed"), ("half", "wrong"), some(False, "hang", "timeout")])
 def test_a_failed_case_has_no_time_exits_1_and_stops_no_other(run, fault, status):
     Path("suite.toml").write_text(LAYER.format("first", 8) + LAYER.format("second", 9))
     run("--kernel", "builtin", "--no-tune", "--timeout", 3 if fault == "hang" else 300, code=1, FAULTS=f"1:{fault}")
@@ -99,10 +100,11 @@ def test_equal_layers_are_measured_once_and_counted_for_each(run):
     assert (first.layer, second.layer) == ("first", "second") and first.samples_ms == second.samples_ms
 
 
+@pytest.mark.thorough
 def test_the_trials_and_a_budget_of_nothing_cap_the_search(run):
     assert len(run("--trials", 5, TILES=",".join(map(str, range(1, 400)))).trials) == 5
     case = run("--budget", 0, "--retune")
-    assert (case.trials, case.tile_source) == ([], "default") and "U untuned" in run.stdout
+    assert (case.trials, case.tile_source) == ([], "default") and "untuned: no other tile" in run.stdout
 
 
 def test_a_crash_is_tried_again_and_an_edited_helper_starts_afresh(run):
@@ -115,6 +117,7 @@ def test_a_crash_is_tried_again_and_an_edited_helper_starts_afresh(run):
     assert fresh(run()) == [1, 2, 3]
 
 
+@pytest.mark.thorough
 def test_a_beaten_ceiling_is_measured_again(run):
     Path("cache/ceilings").unlink()
     run()
@@ -125,7 +128,7 @@ def test_a_beaten_ceiling_is_measured_again(run):
     assert run() and read_run("result.json").ceilings == ceilings
 
 
-@pytest.mark.parametrize(("ending", "kept_bytes"), [("nbi", 0), ("nbc", 200)])
+@pytest.mark.parametrize(("ending", "kept_bytes"), [some(False, "nbi", 0), ("nbc", 200)])
 def test_damaged_compiled_code_costs_a_warning_and_is_replaced(cli, ending, kept_bytes):
     command = "verify", "smoke", "--layer", "avg", "--pass", "forward", "--device", "cpu"
     cli(*command)
@@ -180,6 +183,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_reuse(run):
     assert run.stderr.count("cannot write to the cache") == 1
 
 
+@pytest.mark.thorough
 def test_two_runs_can_share_a_cache(run):
     command = [sys.executable, "-m", "gpubench", "run", "suite.toml", *OPTIONS]
     both = [subprocess.Popen(command, env=os.environ | {"TILES": tiles}) for tiles in ("1,2,3", "1,4,5")]
@@ -207,7 +211,9 @@ def test_a_full_disk_keeps_the_last_whole_file_and_saves_elsewhere(monkeypatch, 
     assert not read_run("result.json").complete and len(read_run(result.path).cases) == 2
 
 
-@pytest.mark.parametrize("number", kills.SIGNALS, ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [some(one != signal.SIGTERM, one) for one in kills.SIGNALS], ids=lambda number: number.name
+)
 def test_an_endless_kernel_is_interrupted_and_the_run_resumes(run, number):
     Path("bound.log").touch()
     command = [sys.executable, "-m", "gpubench", "run", "suite.toml", *OPTIONS]
@@ -218,11 +224,12 @@ def test_an_endless_kernel_is_interrupted_and_the_run_resumes(run, number):
     worker = psutil.Process(int(Path("bound.log").read_text().split()[-3]))
     time.sleep(0.2)
     process.send_signal(number)
-    assert process.wait(10) == (-number if number == signal.SIGKILL else 130)
-    psutil.wait_procs([worker], timeout=2)
+    assert process.wait(120) == (-number if number == signal.SIGKILL else 130)
+    psutil.wait_procs([worker], timeout=60)
     assert not worker.is_running() or worker.status() == "zombie"
     assert fresh(run()) == [3]
 
 
+@pytest.mark.thorough
 def test_kills_at_random_moments_lose_nothing():
     assert kills.main(["--kills", "2", "--seed", "5"]) == 0

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpubench.backends import Tile
 from gpubench.results.format import UNTUNED, Baseline, Trial
-from gpubench.runner.finding import Finding
+from gpubench.runner.job_result import JobResult
 from gpubench.runner.tuner.lab import Lab
 from gpubench.runner.tuner.race import finalists, race, race_times
 from gpubench.runner.tuner.screen import screen
@@ -18,17 +18,17 @@ from gpubench.worker.supervisor import attempt
 _MORE = "run again, or raise --budget"
 
 
-def finish(tuning: Tuning, lab: Lab, sampling: Sampling) -> Finding:
+def finish(tuning: Tuning, lab: Lab, sampling: Sampling) -> JobResult:
     """Takes a job that has been screened, in this run or an earlier one, to its result."""
-    finding = _remembered(tuning, tuning.remembered, lab, sampling) if tuning.remembered else None
-    if finding is None:
-        finding = confirm(tuning, race(tuning, lab), lab, sampling)
-        if isinstance(finding.outcome, Measured) and tuning.ranked and not tuning.is_starved(lab.effort):
-            _remember(tuning, finding.tile or {}, finding.outcome, lab)
-    return _annotated(tuning, finding, lab)
+    job_result = _remembered(tuning, tuning.remembered, lab, sampling) if tuning.remembered else None
+    if job_result is None:
+        job_result = confirm(tuning, race(tuning, lab), lab, sampling)
+        if isinstance(job_result.outcome, Measured) and tuning.ranked and not tuning.is_starved(lab.effort):
+            _remember(tuning, job_result.tile or {}, job_result.outcome, lab)
+    return _annotated(tuning, job_result, lab)
 
 
-def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -> Finding:
+def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -> JobResult:
     """The first of the ranking that passes at full size, timed beside the baseline."""
     if not ranking:
         return _without_a_winner(tuning, lab, sampling)
@@ -47,7 +47,7 @@ def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -
         if tile == baseline:
             outcome = replace(outcome, baseline=Baseline(tile=tile, gain=1.0))
         break
-    return Finding(outcome, tile, "tuned")
+    return JobResult(outcome, tile, "tuned")
 
 
 def _measure(
@@ -60,23 +60,23 @@ def _measure(
     return outcome
 
 
-def _without_a_winner(tuning: Tuning, lab: Lab, sampling: Sampling) -> Finding:
+def _without_a_winner(tuning: Tuning, lab: Lab, sampling: Sampling) -> JobResult:
     """The default is made for this device, which a suite's tile may not have been."""
     tile = tuning.plan.default
     trial = next((trial for trial in tuning.trials if trial.tile == tile), None)
     if trial and (trial.status == "crashed" or trial.status == "timeout"):
-        return Finding(Failed(trial.status, trial.reason or ""), tile, "default")
-    return Finding(_measure(tuning, tile, None, lab, sampling), tile, "default")
+        return JobResult(Failed(trial.status, trial.reason or ""), tile, "default")
+    return JobResult(_measure(tuning, tile, None, lab, sampling), tile, "default")
 
 
-def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Sampling) -> Finding | None:
+def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Sampling) -> JobResult | None:
     """An earlier run's winner, or None if it no longer deserves to be, in which case the job is ready to race."""
     outcome = _measure(tuning, earlier.tile, None, lab, sampling)
     if isinstance(outcome, Failed):
         tuning.cache.add(Trial(tile=earlier.tile, status=outcome.status, reason=outcome.reason))
-        return None if tuning.ranked else Finding(outcome, earlier.tile, "tuned")
+        return None if tuning.ranked else JobResult(outcome, earlier.tile, "tuned")
     if isinstance(outcome, Skipped):
-        return Finding(outcome)
+        return JobResult(outcome)
     profile, baseline = lab.effort.profile, earlier.baseline
     times = sorted([outcome.median_ms, earlier.median_ms or outcome.median_ms])
     # A plugin's speed can depend on what no fingerprint sees, such as a setting or an installed library.
@@ -91,7 +91,7 @@ def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Samplin
             return None
         if baseline and baseline.tile in rivals and raced[0] and tuning.screened == tuning.job:
             baseline = Baseline(tile=baseline.tile, gain=raced[1 + rivals.index(baseline.tile)] / raced[0])
-    return Finding(replace(outcome, baseline=baseline), earlier.tile, "tuned")
+    return JobResult(replace(outcome, baseline=baseline), earlier.tile, "tuned")
 
 
 def _remember(tuning: Tuning, tile: Tile, outcome: Measured, lab: Lab) -> None:
@@ -103,21 +103,21 @@ def _remember(tuning: Tuning, tile: Tile, outcome: Measured, lab: Lab) -> None:
     tuning.cache.conclude(Conclusion(space=tuning.space, trials=trials, seconds=seconds, tile=tile, **figures))
 
 
-def _annotated(tuning: Tuning, finding: Finding, lab: Lab) -> Finding:
+def _annotated(tuning: Tuning, job_result: JobResult, lab: Lab) -> JobResult:
     """With the trials, and with what a reader must know about how far the search got."""
-    notes, trials, outcome = list(tuning.notes), tuning.trials, finding.outcome
+    notes, trials, outcome = list(tuning.notes), tuning.trials, job_result.outcome
     for statuses, what in ((("wrong",), "gave wrong results"), (("crashed", "timeout"), "crashed or hung")):
-        if faulty := [trial for trial in trials if trial.status in statuses and trial.tile != finding.tile]:
+        if faulty := [trial for trial in trials if trial.status in statuses and trial.tile != job_result.tile]:
             again = "" if "wrong" in statuses else "; the next run tries again"
             first = tile_text(faulty[0].tile)
             which = f"{len(faulty)} other tiles, {first} among them," if len(faulty) > 1 else f"the tile {first}"
             notes.append(f"{which} {what}{again}")
     if tuning.is_starved(lab.effort) and isinstance(outcome, Measured):
         if all(trial.tile in tuning.baselines for trial in trials):
-            source = "default" if finding.tile == tuning.plan.default else tuning.plan.start_source
+            source = "default" if job_result.tile == tuning.plan.default else tuning.plan.start_source
             untuned = replace(outcome, flags=[*outcome.flags, UNTUNED], baseline=None)
-            finding = replace(finding, outcome=untuned, tile_source=source)
+            job_result = replace(job_result, outcome=untuned, tile_source=source)
             notes.append(f"the tuning budget ran out first; {_MORE}")
         else:
             notes.append(f"the tuning budget ran out after a few tiles; {_MORE}")
-    return replace(finding, notes=notes, trials=trials)
+    return replace(job_result, notes=notes, trials=trials)

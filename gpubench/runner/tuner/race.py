@@ -31,7 +31,7 @@ def race_s(tuning: Tuning, lab: Lab) -> float:
 
 
 def race_times(tuning: Tuning, tiles: list[Tile], lab: Lab) -> list[float] | None:
-    """None if one of them failed."""
+    """Times the tiles in turn and returns their medians, or None if one failed."""
     lab.report(tuning.job, "finalists")
     try:
         with lab.budget.spending():

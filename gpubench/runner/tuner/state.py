@@ -19,7 +19,7 @@ from gpubench.worker.replies import Candidates, Hello, Plan
 _FLOPS_A_BYTE = 10
 
 
-def work_of(case: Case) -> float:
+def cost_of(case: Case) -> float:
     """A guess at a case's time, in no unit, that depends on nothing measured."""
     return case.flops + _FLOPS_A_BYTE * case.bytes
 
@@ -48,7 +48,7 @@ class Tuning:
 
     @cached_property
     def slice_share(self) -> float:
-        return work_of(self.screened.case) / work_of(self.job.case)
+        return cost_of(self.screened.case) / cost_of(self.job.case)
 
     @cached_property
     def baselines(self) -> list[Tile]:
@@ -140,13 +140,13 @@ def tunings_for(
     tunings: dict[Job, Tuning] = {}
     families: dict[tuple[str, ...], list[Tuning]] = defaultdict(list)
     # The vendor's few settings are outside the budget, so that adding it changes nothing for the others.
-    total = sum(repeat * work_of(job.case) for job, plan, repeat in planned if not plan.is_vendor) or 1.0
+    total = sum(repeat * cost_of(job.case) for job, plan, repeat in planned if not plan.is_vendor) or 1.0
     for job, plan, repeat in planned:
         cache = TrialCache(_cache_key(job, plan, hello, flush), warn)
         if effort.retune:
             cache.forget()
         kin = families[job.backend, job.kernel, job.case.op.name, job.case.pass_, job.case.dtype]
-        most, share = (DEFAULT_TRIALS, 0.0) if plan.is_vendor else (effort.trials, repeat * work_of(job.case) / total)
+        most, share = (DEFAULT_TRIALS, 0.0) if plan.is_vendor else (effort.trials, repeat * cost_of(job.case) / total)
         tunings[job] = Tuning(job, plan, cache, most, repeat, share, kin=kin)
         kin.append(tunings[job])
     for job, tuning in tunings.items():

@@ -9,7 +9,7 @@ from gpubench.worker.replies import Plan
 
 
 @dataclass(frozen=True)
-class Finding:
+class JobResult:
     outcome: Passed | Failed | Skipped
     tile: Tile | None = None
     tile_source: str | None = None
@@ -17,6 +17,6 @@ class Finding:
     trials: list[Trial] = field(default_factory=list)
     constant: tuple[str, ...] = ()
 
-    def under(self, plan: Plan) -> "Finding":
+    def under(self, plan: Plan) -> "JobResult":
         """With what the plan has to say."""
         return replace(self, notes=[*plan.notes, *self.notes], constant=plan.constant)

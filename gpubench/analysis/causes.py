@@ -1,0 +1,71 @@
+"""The likely reason why a case takes the time that it does, and what to try."""
+
+import math
+from typing import NamedTuple
+
+from gpubench.results import CaseResult, Run
+from gpubench.results.frames import roofline
+
+_AT_THE_ROOF = 0.75
+_WASTEFUL = 0.8  # the share of tiles, or of a grid's waves, that has to be used
+_LOW_OCCUPANCY = 0.25
+
+
+class Cause(NamedTuple):
+    name: str
+    evidence: str
+    advice: str
+
+
+def _of_the_grid(case: CaseResult, units: int) -> list[Cause]:
+    usage, causes = case.usage, []
+    if usage is None:
+        return []
+    if usage.local_bytes:
+        evidence = f"{usage.local_bytes:,} bytes a thread are in local memory"
+        causes.append(Cause("spills", evidence, "a smaller x or y, which needs fewer registers"))
+    if usage.blocks and usage.blocks < _WASTEFUL * units:
+        evidence = f"{usage.blocks:,} blocks for {units} multiprocessors"
+        causes.append(Cause("too few blocks", evidence, "a smaller tile, more waves of split-K, or a larger batch"))
+    elif usage.blocks:
+        # A multiprocessor's blocks share its arithmetic, so what counts is how evenly they are dealt out.
+        waves = usage.blocks / units
+        if waves < _WASTEFUL * math.ceil(waves):
+            evidence = f"{usage.blocks:,} blocks are {waves:.2f} waves over {units} multiprocessors"
+            causes.append(Cause("a part-filled last wave", evidence, "a tile or batch that makes whole waves"))
+    if usage.occupancy < _LOW_OCCUPANCY:
+        evidence = f"{usage.occupancy:.0%}, with {usage.registers} registers and {usage.shared_bytes:,} shared bytes"
+        causes.append(
+            Cause("low occupancy", evidence, "a smaller tile or fewer stages, so that more warps hide latency")
+        )
+    return causes
+
+
+def causes_of(case: CaseResult, run: Run) -> list[Cause]:
+    """The likely reasons for a case's time, the likeliest first. There is always at least one."""
+    least_ms, limit = roofline(case, run.ceilings)
+    ms, floor_ms = case.median_ms or math.nan, run.launch_floor_ms.get(case.timing.method if case.timing else "", 0)
+    share = (least_ms or math.nan) / ms
+    if "near_floor" in case.flags:
+        evidence = f"an empty launch takes {min(floor_ms / ms, 1):.0%} as long"
+        return [Cause("launch overhead", evidence, "a larger batch, fusing it with a neighbour, or --step")]
+    if disturbed := [flag for flag in ("shared", "throttled") if flag in case.flags and share < _AT_THE_ROOF / 2]:
+        return [Cause(f"a {disturbed[0]} device", f"{share:.0%} of the roofline", "running it again undisturbed")]
+    moving = Cause(
+        "memory bandwidth", f"{share:.0%} of the copy rate", "a narrower dtype, or fusing it with a neighbour"
+    )
+    if share >= _AT_THE_ROOF:
+        advice = "a narrower dtype; tuning has little left to give"
+        return [moving if limit == "memory" else Cause("arithmetic", f"{share:.0%} of the measured peak", advice)]
+    causes = _of_the_grid(case, run.device.units)
+    if case.tile_fill is not None and case.tile_fill < _WASTEFUL:
+        evidence = f"{1 - case.tile_fill:.0%} of its tiles' area is padding"
+        causes.insert(
+            0, Cause("tile padding", evidence, "a tile that divides the shape, or sizes that are multiples of 16")
+        )
+    if causes:
+        return causes
+    ceiling = "copy rate" if limit == "memory" else "measured peak"
+    evidence = "it has no roofline" if least_ms is None else f"{share:.0%} of the {ceiling}"
+    advice = "more --trials or --budget" + (", then Nsight Compute" if run.device.kind == "cuda" else "")
+    return [Cause("nothing that stands out", evidence, advice)]

@@ -1,0 +1,60 @@
+"""A case's shape in a few characters, from what its result stores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+_LEGEND = "A shape's 3x3/2 is a window and its stride, a\u2192b the features in and out, and @ the image or steps."
+_NAMED = ("function", "direction", "side", "megabytes")
+
+
+def _window(shape: Mapping[str, Any]) -> str:
+    high, wide = shape.get("stride") or (1, 1)
+    stride = "" if high == wide == 1 else f"/{high}" if high == wide else f"/{high}x{wide}"
+    return "x".join(map(str, shape["kernel"])) + stride
+
+
+def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
+    if op == "matmul":
+        return [*[f"{shape['count']} of"] * (shape.get("count", 1) > 1), *(f"{name}={shape[name]}" for name in "mnk")]
+    source = shape.get("input") or {}
+    features = next((source[name] for name in ("channels", "features", "vocabulary") if source.get(name)), "")
+    where = (
+        f"@{source['height']}x{source['width']}"
+        if "height" in source
+        else f"@{source['steps']}"
+        if "steps" in source
+        else ""
+    )
+    if op == "attention":
+        heads = (
+            f"{shape['heads']}{f'/{kv}' if (kv := shape.get('kv_heads')) else ''} heads of {features // shape['heads']}"
+        )
+        return [heads, where + (f"x{shape['keys']}" if shape.get("keys") else "")]
+    if op == "dense" and "height" in source:
+        features, where = features * source["height"] * source["width"], ""
+    outputs, groups = shape.get("filters") or shape.get("units"), shape.get("groups", 1)
+    grouping = "" if groups == 1 else "depthwise" if groups == features and outputs else f"{groups} groups"
+    named = [
+        f"{name}={shape[name]}" if isinstance(shape[name], int) else shape[name] for name in _NAMED if name in shape
+    ]
+    sizes = f"{features}\u2192{outputs}" if outputs else str(features)
+    return [
+        _window(shape) if "kernel" in shape else "",
+        sizes,
+        where,
+        grouping,
+        *(one for one in named if one != "forward"),
+    ]
+
+
+def shape_text(op: str, shape: Mapping[str, Any]) -> str:
+    try:
+        return " ".join(filter(None, _parts(op, shape)))
+    except (KeyError, TypeError, ValueError):  # a plugin's op may give these names other meanings
+        return ""
+
+
+def shape_legend(frame: pd.DataFrame) -> list[str]:
+    return [_LEGEND] if any("input" in shape for shape in frame["shape"]) else []
