@@ -31,7 +31,7 @@ class Failed(Exception):
     pass
 
 
-class Step:
+class StepRunner:
     """Runs one step's commands into its log, within its time limit."""
 
     def __init__(self, name: str, arguments: argparse.Namespace) -> None:
@@ -94,12 +94,12 @@ def totals(run: dict) -> str:
     return "\n    ".join([run["device"]["name"], *(f"{name}: {total(cases)}" for name, cases in parts.items())])
 
 
-def doctor(step: Step) -> str:
+def doctor(step: StepRunner) -> str:
     step.command(*GPUBENCH, "doctor", "--device", "cuda")
-    return "both backends compile, launch and pass"
+    return "every backend compiles, launches and passes"
 
 
-def tests(step: Step) -> str:
+def tests(step: StepRunner) -> str:
     if not find_spec("pytest"):
         raise Skipped("pytest is not installed; make .venv/.test installs it")
     workers = ["-n", "auto", "--maxprocesses", 8] if find_spec("xdist") else []
@@ -108,16 +108,17 @@ def tests(step: Step) -> str:
     return step.last_lines()
 
 
-def run(step: Step) -> str:
+def run(step: StepRunner) -> str:
     return totals(step.run_suite(*step.effort()))
 
 
-def tensor_cores(step: Step) -> str:
+def tensor_cores(step: StepRunner) -> str:
     dtypes = [word for dtype in ("tf32", "float16", "bfloat16") for word in ("--dtype", dtype)]
-    return totals(step.run_suite("--backend", "cupy", *dtypes, *step.effort()))
+    backends = ["--backend", "cupy", *(["--backend", "triton"] if find_spec("triton") else [])]
+    return totals(step.run_suite(*backends, *dtypes, *step.effort()))
 
 
-def pytorch(step: Step) -> str:
+def pytorch(step: StepRunner) -> str:
     python = step.arguments.torch_python or sys.executable
     if step.command(python, "-c", "import torch; assert torch.cuda.is_available()", allowed=(0, 1)):
         raise Skipped("there is no PyTorch that can use the GPU; make bench installs one in an environment of its own")
@@ -131,14 +132,20 @@ def pytorch(step: Step) -> str:
     return lines
 
 
-def energy(step: Step) -> str:
+def health(step: StepRunner) -> str:
+    result = step.out / "health.json"
+    step.command(*GPUBENCH, "health", "--device", "cuda", "--seconds", step.arguments.seconds, "--out", result)
+    return f"no fault; gpubench report {result} has the figures"
+
+
+def energy(step: StepRunner) -> str:
     cases = step.run_suite("--backend", "cupy", "--pass", "forward", "--energy", *step.tiles())["cases"]
     if not (joules := [case["energy_j"] for case in cases if case["energy_j"] is not None]):
         raise Skipped("this GPU's energy counter cannot be read")
     return f"{sum(joules):.4g} J for {len(joules)} of {len(cases)} forward passes"
 
 
-def ncu(step: Step) -> str:
+def ncu(step: StepRunner) -> str:
     """Runs the very command that `gpubench profile` prints."""
     profiler = tool("ncu")
     step.run_suite("--backend", "cupy", *step.tiles(), command="profile")
@@ -154,7 +161,7 @@ def ncu(step: Step) -> str:
     return f"wrote {report}"
 
 
-def sanitizer(step: Step) -> str:
+def sanitizer(step: StepRunner) -> str:
     """On a small suite, since kernels run up to a hundred times slower under it."""
     checker = tool("compute-sanitizer"), "--target-processes", "all", "--error-exitcode", 9
     target = (
@@ -173,9 +180,9 @@ def sanitizer(step: Step) -> str:
     return "memcheck and racecheck found nothing"
 
 
-STEPS: dict[str, Callable[[Step], str]] = {
+STEPS: dict[str, Callable[[StepRunner], str]] = {
     function.__name__.replace("_", "-"): function
-    for function in (doctor, tests, run, tensor_cores, pytorch, energy, ncu, sanitizer)
+    for function in (doctor, tests, run, tensor_cores, pytorch, health, energy, ncu, sanitizer)
 }
 
 
@@ -187,6 +194,7 @@ def main() -> int:
     parser.add_argument("--out", default=os.environ.get("OUT", "results/gpu-check"), help="for results and logs")
     parser.add_argument("--budget", type=float, default=BUDGET_S, help="seconds of tuning in a step")
     parser.add_argument("--trials", type=int)
+    parser.add_argument("--seconds", type=float, default=20, help="of health's sustained product")
     parser.add_argument("--limit", type=float, default=STEP_LIMIT_S, help="seconds that a step may take")
     parser.add_argument("--tests", default="", help="more arguments for pytest")
     parser.add_argument("--torch-python", help="the Python that has PyTorch, if not this one")
@@ -199,7 +207,7 @@ def main() -> int:
     Path(arguments.out).mkdir(parents=True, exist_ok=True)
     outcomes = {}
     for name in arguments.steps or STEPS:
-        step, began = Step(name, arguments), time.monotonic()
+        step, began = StepRunner(name, arguments), time.monotonic()
         print(f"{name}: running, into {step.log}", flush=True)
         try:
             outcomes[name], detail = "ok", STEPS[name](step)

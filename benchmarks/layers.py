@@ -4,11 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.vendor import interleaved_ms
-from benchmarks.workloads import tuned
-from gpubench.backends import load_backend
-from gpubench.devices import open_device
-from gpubench.devices.memory import keep_freed_memory
+from benchmarks.peer import interleaved_ms, open_beside_pytorch, tuned
 from gpubench.measure.ceilings import measure_ceilings
 from gpubench.results.frames import VENDOR
 
@@ -22,15 +18,13 @@ def main() -> int:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--layer", action="append", default=[])
     arguments = parser.parse_args()
-    device, speeds = open_device(arguments.device), []
+    device, speeds = open_beside_pytorch(arguments.device), []
     is_gpu, own = device.info.kind == "cuda", "cupy" if device.info.kind == "cuda" else "cpu"
-    keep_freed_memory()  # as the worker does
-    load_backend(VENDOR)  # before any of our kernels runs, or PyTorch gets the system's OpenMP, on which it is slow
     copy_gb_s = measure_ceilings(device, ["copy"])["copy"]
     with tempfile.TemporaryDirectory() as folder:
         suite = Path(folder, SUITE.name)
         suite.write_text('dtype = "float16"\n' * is_gpu + SUITE.read_text())
-        for case, results in tuned(str(suite), arguments.layer, device, [own, VENDOR]):
+        for case, results in tuned(str(suite), device, layers=arguments.layer, backends=[own, VENDOR]):
             times = interleaved_ms(device, case, results)
             by_bandwidth = is_gpu and not case.op.is_product
             speeds.append((case.bytes / copy_gb_s / 1e6 if by_bandwidth else times[VENDOR]) / times[own])

@@ -28,7 +28,7 @@ LEAST_CORRELATION, MOST_LOSS = 0.8, 0.03
 
 
 def samples_ms(device: Device, case: Case, tiles: list[Tile], count: int) -> np.ndarray:
-    """[tile, sample]."""
+    """Times the tiles in turn, and gives their milliseconds as [tile, sample]."""
     bench = Bench(device, kernel_for("cpu", case, device.info), Reference(case))
     bound = [bench.bind(tile) for tile in tiles]
     return np.array([series.samples_ms for series in measure([one.timer for one in bound], Stopping(count, count))])

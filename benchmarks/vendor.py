@@ -8,30 +8,13 @@ from typing import Any
 import pandas as pd
 
 import gpubench
+from benchmarks.peer import interleaved_ms, open_beside_pytorch
 from gpubench.backends import kernel_for
 from gpubench.cli.progress import ConsoleProgress
-from gpubench.devices import Device, open_device
-from gpubench.devices.memory import keep_freed_memory
-from gpubench.measure.bench import Bench, Reference
-from gpubench.measure.stopping import WARM_UP_S, Stopping
-from gpubench.measure.timing import measure
-from gpubench.ops import Case
-from gpubench.results import CaseResult, Run
+from gpubench.results import Run
 from gpubench.results.frames import VENDOR
 from gpubench.runner.doctor import find_devices
 from gpubench.suite import Selection, expand
-
-STOPPING = Stopping(9, 200, seconds=1.0, precision=0.003)
-
-
-def interleaved_ms(device: Device, case: Case, results: list[CaseResult]) -> dict[str, float]:
-    reference = Reference(case)
-    benches = [
-        Bench(device, kernel_for(r.backend, case, device.info), reference, device.info.kind == "cuda") for r in results
-    ]
-    bound = [bench.bind(result.tile or {}) for bench, result in zip(benches, results, strict=True)]
-    series = measure([one.timer for one in bound], STOPPING, WARM_UP_S)
-    return {result.backend: one.median_ms for result, one in zip(results, series, strict=True)}
 
 
 def targets(times: pd.DataFrame, run: Run) -> list[tuple[str, float, float]]:
@@ -78,14 +61,12 @@ def main() -> int:
         options: dict[str, Any] = {"device": arguments.device, "backends": [VENDOR], "dtypes": dtypes}
         options |= {"budget": arguments.budget, "trials": arguments.trials, "samples": 1}
         run = gpubench.run(suite, progress=ConsoleProgress(True), out=Path(folder, "tuned.json"), **options)
-    keep_freed_memory()  # as the worker does
-    device = open_device(arguments.device)  # only now: a GPU in exclusive-process mode admits one process
+    device = open_beside_pytorch(arguments.device)  # only now: a GPU in exclusive-process mode admits one process
     rows = []
     for entry in expand(suite, Selection(dtypes=dtypes)):
         case = entry.case
-        passed = [
-            r for r in run.cases if (r.layer, r.pass_, r.dtype, r.status) == (entry.layer, case.pass_, case.dtype, "ok")
-        ]
+        wanted = entry.layer, case.pass_, case.dtype, case.op.batch, "ok"
+        passed = [r for r in run.cases if (r.layer, r.pass_, r.dtype, r.batch, r.status) == wanted]
         facts = {"layer": entry.layer, "op": case.op.name, "pass": case.pass_, "dtype": case.dtype, "bytes": case.bytes}
         rows.append(facts | (interleaved_ms(device, case, passed) if passed else {}))
         for result in passed:

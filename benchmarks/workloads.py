@@ -1,42 +1,24 @@
 """Times the sequence and sparse kernels beside PyTorch's and SciPy's, interleaved, and holds them to the targets."""
 
 import argparse
-import tempfile
-from pathlib import Path
 
-import gpubench
-from benchmarks.vendor import STOPPING, interleaved_ms
+from benchmarks.peer import STOPPING, interleaved_ms, open_beside_pytorch, tuned
 from gpubench.backends import Launch, kernel_for
-from gpubench.backends.sparse import form
-from gpubench.devices import Device, open_device
-from gpubench.devices.memory import keep_freed_memory
+from gpubench.backends.sparse import sparse_form
+from gpubench.devices import Device
 from gpubench.measure.bench import Bench, Reference
 from gpubench.measure.stopping import WARM_UP_S
 from gpubench.measure.timing import Timer, measure
-from gpubench.ops import Case, Dense, Matmul
-from gpubench.results import CaseResult
+from gpubench.ops import Dense, Matmul
 from gpubench.results.frames import VENDOR
-from gpubench.suite import Selection, expand
 
 LAYERS = {"char-lstm": ["lstm1", "lstm2"], "padded-tagger": ["lstm"], "gru-ctc": ["gru1", "gru2", "ctc"]}
 SPARSE = ["fc1", "sparse-dense"]
 
 
-def tuned(suite: str, layers: list[str], device: Device, backends: list[str]) -> list[tuple[Case, list[CaseResult]]]:
-    """Each case with its checked winners. The times of this run are not used."""
-    with tempfile.TemporaryDirectory() as folder:
-        run = gpubench.run(
-            suite, device=device.info.label, layers=layers, backends=backends, out=Path(folder, "r.json")
-        )
-    if run.exit_code:
-        raise SystemExit(f"{suite}: {next(case.reason for case in run.cases if case.status != 'ok')}")
-    entries = expand(gpubench.load_suite(suite), Selection(layers))
-    return [(e.case, [r for r in run.cases if (r.layer, r.pass_) == (e.layer, e.case.pass_)]) for e in entries]
-
-
 def against_pytorch(device: Device, suite: str) -> list[float]:
     totals: dict[str, dict[str, float]] = {}
-    for case, results in tuned(suite, LAYERS[suite], device, [VENDOR]):
+    for case, results in tuned(suite, device, layers=LAYERS[suite], backends=[VENDOR]):
         if results[0].variant_of is None:
             # PyTorch's coefficient pass of a recurrent layer is its whole backward pass.
             counted = [r for r in results if not ("joint" in r.flags and case.pass_ == "gradient")]
@@ -55,8 +37,8 @@ def against_pytorch(device: Device, suite: str) -> list[float]:
 def against_scipy(device: Device) -> list[float]:
     """SciPy has one thread, so ours is timed on one too. SciPy does not add the bias, rectify or transpose."""
     speeds = []
-    for case, (result,) in tuned("sparse-dnn", SPARSE, device, ["cpu"]):
-        if form(case) != "gather":
+    for case, (result,) in tuned("sparse-dnn", device, layers=SPARSE, backends=["cpu"]):
+        if sparse_form(case) != "gather":
             continue
         op, reference = case.op, Reference(case)
         assert isinstance(op, Dense | Matmul)
@@ -83,8 +65,7 @@ def against_scipy(device: Device) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    device = open_device(parser.parse_args().device)
-    keep_freed_memory()  # as the worker does
+    device = open_beside_pytorch(parser.parse_args().device)
     print(f"{device.info.name}, {device.info.architecture}; median times")
     slowest = min(speed for suite in LAYERS for speed in against_pytorch(device, suite))
     if device.info.kind != "cpu":

@@ -25,7 +25,9 @@ def gpu_check(workdir):
     def run(steps="", *arguments, **environment):
         Path("tiny.toml").write_text('[[layer]]\nop = "matmul"\nm = 16\nn = 16\nk = 16\n')
         tiny = workdir / "tiny.toml"
-        words = shlex.join(map(str, ["--out", workdir / "out", "--small-suite", tiny, "--trials", 1, *arguments]))
+        words = shlex.join(
+            map(str, ["--out", workdir / "out", "--small-suite", tiny, "--trials", 1, "--seconds", 0, *arguments])
+        )
         command = ["make", "-C", ROOT, "gpu-check", f"VENV={sys.prefix}", f"SUITE={tiny}", f"STEPS={steps}"]
         return subprocess.run([*command, f"ARGS={words}"], capture_output=True, text=True, env=os.environ | environment)
 
@@ -33,6 +35,13 @@ def gpu_check(workdir):
 
 
 @pytest.mark.gpu
+def test_a_step_sums_up_its_run(gpu_check):
+    done = gpu_check("run")
+    assert "Summary: run ok" in done.stdout and "cupy float32: 1 ok" in done.stdout, done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.thorough
 def test_it_runs_to_its_end(gpu_check, workdir):
     for name in ("ncu", "compute-sanitizer"):
         Path(name).write_text(TOOL.format(python=sys.executable))
@@ -43,6 +52,7 @@ def test_it_runs_to_its_end(gpu_check, workdir):
     summary = next(line for line in done.stdout.splitlines() if line.startswith("Summary"))
     assert summary.startswith("Summary: doctor ok, tests ok, run ok, tensor-cores ok, pytorch "), done.stdout
     assert summary.endswith("ncu ok, sanitizer ok") and "energy FAILED" not in summary, done.stdout
+    assert "health ok" in summary, done.stdout
     assert "numba float32: 1 ok" in done.stdout and "cupy bfloat16: 1 ok" in done.stdout
     assert "--clock-control none" in Path("ncu.arguments").read_text()
 
