@@ -28,16 +28,20 @@ def test_its_examples_run(page, workdir):
     for folder in ("docs", "examples", "results/examples", "suites", "scripts"):
         shutil.copytree(ROOT / folder, folder)
     programs = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": programs, "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"PATH": programs, "CUDA_VISIBLE_DEVICES": "", "COLUMNS": "100"}
     for text in blocks(page, "toml"):
         Path("example.toml").write_text(text)
         assert load_suite("example.toml").layers
     for text in blocks(page, "python"):
         Path("example.py").write_text(text)
         subprocess.run([sys.executable, "example.py"], env=environment, check=True)
-    for command in re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE):
+    for command, shown in re.findall(
+        r"^\$ (.*)\n((?:[^$].*\n|\n)*)", "".join(blocks(page, "console")).replace("\n\n", "\n"), re.MULTILINE
+    ):
         done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+        if "results/examples" in command:
+            assert {*shown.splitlines()} - {"..."} <= {line.rstrip() for line in done.stdout.splitlines()}, command
 
 
 @each_page
@@ -52,10 +56,12 @@ def test_commands_that_need_other_machines_have_real_options(page):
 
 @each_page
 def test_its_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
-        assert path.exists() and (not anchor or anchor in [name.lower().replace(" ", "-") for name in headings]), target
+        anchors = [re.sub(r"[^\w -]", "", name).lower().replace(" ", "-") for name in headings]
+        assert path.exists() and (not anchor or anchor in anchors), target
 
 
 def test_every_option_is_documented():
