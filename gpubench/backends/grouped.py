@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpubench.backends.product import ceil_div
 from gpubench.ops import Case, Conv
+from gpubench.ops.window import Slide
 
 # With more channels or filters a group than this, a product's tile is at least half full.
 _MOST_A_GROUP = 8
@@ -27,6 +28,11 @@ class Walk(NamedTuple):
     dilation: int
     before: int
     backward: bool
+
+    @classmethod
+    def of(cls, slide: Slide, backward: bool) -> "Walk":
+        ends = (slide.outputs, slide.size) if backward else (slide.size, slide.outputs)
+        return cls(*ends, slide.kernel, slide.stride, slide.dilation, slide.before, backward)
 
     @property
     def read_step(self) -> int:
@@ -76,11 +82,7 @@ class Grouped:
     def of(cls, case: Case) -> "Grouped":
         op, backward = case.op, case.pass_ == "gradient"
         assert isinstance(op, Conv)
-        down, across = (
-            Walk(*ends, one.kernel, one.stride, one.dilation, one.before, backward)
-            for one in op.slides
-            for ends in [(one.outputs, one.size) if backward else (one.size, one.outputs)]
-        )
+        down, across = (Walk.of(slide, backward) for slide in op.slides)
         channels, filters = op.input.channels // op.groups, op.filters // op.groups
         if backward:
             return cls(op, down, across, filters, channels, channels * op.filters, 1, op.filters)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from gpubench.backends import kernel_for, load_backend
+from gpubench.backends.cpu.slices import sliced
 from gpubench.devices.cpu import simd
-from gpubench.ops import Case, Conv, Ctc, Matmul, MaxPool
+from gpubench.ops import AvgPool, Case, Conv, ConvTranspose, Ctc, Matmul, MaxPool
 from gpubench.suite import Selection, expand, load_suite
 from tests.conftest import some
 from tests.shapes import (
@@ -32,7 +33,51 @@ NARROW_PATHS = [
     Conv(input=image(3, 6, 7), batch=19, filters=3, kernel=3, stride=2, padding=1, groups=3),
     MaxPool(input=image(3, 7, 19), batch=3, kernel=3, stride=(2, 1), padding=1),
     MaxPool(input=image(19, 7, 9), batch=17, kernel=3, stride=2, padding=1),
+    Conv(input=image(70, 5, 9), batch=1, filters=67, kernel=(1, 2), stride=3),
+    *(AvgPool(input=image(5, 3, 4), batch=batch, kernel=(3, 4)) for batch in (5, 35)),
 ]
+
+# Each with the kernel of its forward, coefficient and gradient pass.
+CHOICES = {
+    "lanes": (
+        Conv(
+            input=image(29, 9, 13), batch=2, filters=29, kernel=(5, 4), stride=(2, 3), padding=1, groups=29, relu=True
+        ),
+        "Depthwise " * 3,
+    ),
+    "tiny-planes": (Conv(input=image(16, 3, 3), batch=1, filters=16, kernel=2, groups=16), "Depthwise " * 3),
+    "few-filters": (Conv(input=image(67, 16, 17), batch=1, filters=3, kernel=3, padding=1), "Direct Direct Product"),
+    "stem": (
+        Conv(input=image(3, 40, 33), batch=5, filters=19, kernel=5, stride=2, padding=2, relu=True),
+        "Direct " * 3,
+    ),
+    "in-place": (Conv(input=image(41, 8, 12), batch=16, filters=12, kernel=1), "Product Direct Product"),
+    "masked": (Conv(input=image(41, 8, 12), batch=16, filters=7, kernel=1, relu=True), "Product Direct Product"),
+    "upsampling": (
+        ConvTranspose(input=image(16, 5, 6), batch=1, filters=16, kernel=4, stride=2, padding=1, groups=16),
+        "Depthwise " * 3,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+@pytest.mark.parametrize("threads", [1, 7])
+def test_each_convolution_kernel_is_right_however_its_work_is_cut(cpu, name, threads, monkeypatch):
+    monkeypatch.setattr("gpubench.backends.cpu.tasks._GRAIN", 1)
+    op, chosen = CHOICES[name]
+    for case, kind in zip(cases(op), chosen.split(), strict=True):
+        kernel = kernel_for("cpu", case, cpu.info.model_copy(update={"units": threads}))
+        assert type(getattr(kernel, "mirror", kernel)).__name__ == f"{kind}Kernel"
+        for given in ({}, {"z": 1}) if kind != "Product" else ({},):
+            assert_right(cpu, kernel, kernel.default_tile(given))
+
+
+def test_a_slice_has_the_tiles_of_its_case(cpu):
+    """The weights' gradient of this layer is direct, and that of a few of its rows would be a product."""
+    case = Case(Conv(input=image(262144, 400, 3), batch=1, filters=8, kernel=(21, 3)), "coefficient")
+    kernel, of_a_slice = (kernel_for("cpu", one, cpu.info) for one in (case, sliced(case)))
+    assert kernel.space().keys() != of_a_slice.space().keys()
+    assert kernel_for("cpu", kernel.trial_case(), cpu.info).space() == kernel.space()
 
 
 @pytest.mark.parametrize(
@@ -77,10 +122,12 @@ AT_ANOTHER_WIDTH = """
 from gpubench.backends import kernel_for
 from gpubench.devices import open_device
 from gpubench.ops import OPS, Sequences
+from tests.backends.test_cpu import CHOICES
 from tests.shapes import AWKWARD, assert_right, cases
 cpu = open_device("cpu")
 names = "conv-stem", "conv-batch-7", "depthwise-halved", "decode-nt", "decode-nn", "avg-whole-3", "max-batch-1"
-for op in (*map(AWKWARD.get, names), OPS["lstm"](input=Sequences(steps=3, features=5), batch=4, units=9)):
+lstm = OPS["lstm"](input=Sequences(steps=3, features=5), batch=4, units=9)
+for op in (*map(AWKWARD.get, names), CHOICES["lanes"][0], lstm):
     for kernel in (kernel_for("cpu", case, cpu.info) for case in cases(op)):
         assert not kernel.impossible(tile := kernel.default_tile({}))
         assert_right(cpu, kernel, tile)

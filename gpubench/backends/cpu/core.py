@@ -28,6 +28,7 @@ from gpubench.backends.cpu.simd import (
     integers,
     load,
     load_some,
+    prefetch,
     splat,
     store,
     store_some,
@@ -43,7 +44,7 @@ SCRATCH = record_type(
 )
 SETTINGS = record_type(
     "register_tile pack_left pack_right left_in_rows left_inner right_inner right_run "
-    "width height block_columns block_rows block_depth right_pitch left_pitch column_blocks "
+    "width height block_rows block_depth right_pitch left_pitch column_blocks "
     "row_parts part_rows splits split_depth depth_blocks phased bias sums packed_left scratch scratch_bytes",
     "floor",
     problems=AXIS,
@@ -74,6 +75,12 @@ def _problem(s: Any, number: int) -> tuple[Any, int, int]:
         high = (view.height - row + view.depth.h - 1) // view.depth.h
         wide = (view.width - column + view.depth.w - 1) // view.depth.w
     return (row, column, group), wide, high * wide * s.depth.inner
+
+
+@jit
+def _first_column(s: Any, block: int) -> int:
+    """The blocks differ by at most one strip."""
+    return (_size(s.columns) + s.width - 1) // s.width * block // s.column_blocks * s.width
 
 
 @jit
@@ -134,19 +141,18 @@ def _scatter(
                 vector = load(edge, row * s.width + at) + (load(target, 0) if add else splat(0))
                 store(target, 0, where_greater(least, vector, least, vector))
         return
-    column = first
+    column, width = first, s.width
     while column < end:
-        length, step = _next_run(s.out.grid, places, column, min(end, column + LANES))
+        length, step = _next_run(s.out.grid, places, column, end)
         for row in range(rows if length else 0):
-            source, target = (
-                advanced(edge, row * s.width + column - first),
-                advanced(out, offsets[row] + places[PLACE * column]),
-            )
-            if step == 1:
-                vector = load_some(source, 0, length) + (load_some(target, 0, length) if add else splat(0))
-                store_some(target, 0, where_greater(least, vector, least, vector), length)
-                continue
-            for index in range(length):
+            source = advanced(edge, row * width + column - first)
+            target = advanced(out, offsets[row] + places[PLACE * column])
+            for at in range(0, length if step == 1 else 0, LANES):
+                vector = load_some(source, at, length - at) + (load_some(target, at, length - at) if add else splat(0))
+                store_some(target, at, where_greater(least, vector, least, vector), length - at)
+            for index in range(0 if step == 1 else length):
+                # The prefetch also keeps LLVM from making this a scatter instruction, which is far slower on AMD.
+                prefetch(target, (index + 2 * width) * step)
                 value = source[index] + (target[index * step] if add else np.float32(0))
                 target[index * step] = floor if value < floor else value
         column += max(length, 1)
@@ -217,13 +223,14 @@ def _place_rows(s: Any, scratch: int, group: int, row: int, count: int, last: bo
 
 @task(SETTINGS)
 def pack_left(s: Any, number: int, thread: int) -> None:
-    """Packs one block of depth of the whole left operand, for when many blocks of columns will read it."""
+    """Packs one block of the whole left operand, for when many blocks of columns will read it."""
+    row_blocks = (_size(s.rows) + s.block_rows - 1) // s.block_rows
+    number, row = number // row_blocks, number % row_blocks * s.block_rows
     number, start = number // s.depth_blocks, number % s.depth_blocks * s.block_depth
     problem, wide, size = _problem(s, number)
     depth = (wide, s.depth.inner, start, min(s.block_depth, size - start))
-    for row in range(0, _size(s.rows), s.block_rows):
-        count, panel = min(s.block_rows, _size(s.rows) - row), _packed_left(s, number, start, row)
-        _pack_left(s, s.scratch + thread * s.scratch_bytes, problem, row, count, depth, panel)
+    count, panel = min(s.block_rows, _size(s.rows) - row), _packed_left(s, number, start, row)
+    _pack_left(s, s.scratch + thread * s.scratch_bytes, problem, row, count, depth, panel)
 
 
 @task(SETTINGS)
@@ -233,11 +240,12 @@ def multiply(s: Any, number: int, thread: int) -> None:
     number, part = number // s.row_parts, number % s.row_parts
     phases = s.problems.high * s.problems.wide
     number, phase = number // phases, number % phases
-    number, column = number // s.column_blocks, number % s.column_blocks * s.block_columns
+    number, block = number // s.column_blocks, number % s.column_blocks
     group, split = number // s.splits, number % s.splits
     number = phase * s.problems.inner + group
     problem, wide, size = _problem(s, number)
-    count = min(s.block_columns, _size(s.columns) - column)
+    column = _first_column(s, block)
+    count = min(_first_column(s, block + 1), _size(s.columns)) - column
     out = advanced(floats(s.out.data), split * s.out.size)
     right, left_strips = floats(scratch + s.at.right_panel), integers(scratch + s.at.left_strips)
     _place_columns(s, scratch, problem, column, count)

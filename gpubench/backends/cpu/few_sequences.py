@@ -18,12 +18,12 @@ from gpubench.backends.cpu.simd import (
     integers,
     load,
     load_some,
-    load_transposed,
     splat,
     store,
     store_some,
 )
 from gpubench.backends.cpu.tasks import call, record_type, task
+from gpubench.backends.cpu.transposes import load_transposed
 
 STRIP_COLUMNS = 4 * LANES
 SETTINGS = record_type(

@@ -16,14 +16,13 @@ from gpubench.backends.cpu.simd import (
     advanced,
     floats,
     load,
-    load_transposed,
     prefetch,
     splat,
     store,
-    transpose_lines,
     where_greater,
 )
 from gpubench.backends.cpu.tasks import c_function, jit, record_type
+from gpubench.backends.cpu.transposes import load_transposed, transpose_lines
 
 AXIS = record_type("high wide inner")
 _STEP = record_type("h w inner")
@@ -140,10 +139,11 @@ def _transpose(operand: Any, places: Any, lanes: int, width: int, run: Any, targ
                 absent |= (first + lane < lanes) << lane
         whole = length // LANES * LANES if _TAKES_LINES else 0
         for k in range(0, whole, LANES):
+            lines = advanced(target, k * width + first)
             if operand.mask:
-                transpose_lines(data, mask, offsets, k, advanced(target, k * width + first), width)
+                transpose_lines(advanced(data, k), advanced(mask, k), offsets, lines, width)
             else:
-                transpose_lines(data, None, offsets, k, advanced(target, k * width + first), width)
+                transpose_lines(advanced(data, k), None, offsets, lines, width)
         for k in range(whole, length, 4):
             a, b, c, d = load_transposed(data, offsets, k)
             if operand.mask:

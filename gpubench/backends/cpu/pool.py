@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from gpubench.backends import Buffers, Launch, Tile
-from gpubench.backends.cpu.pool_rows import SLIDE, PoolRowsKernel, pool_settings, window
+from gpubench.backends.cpu.pool_planes import PoolPlanesKernel, pool_settings
+from gpubench.backends.cpu.pool_small import SmallMaxKernel, SmallMeanKernel
 from gpubench.backends.cpu.simd import (
     LANES,
     advanced,
@@ -28,17 +29,25 @@ from gpubench.backends.cpu.simd import (
 from gpubench.backends.cpu.tasks import CFunction, CpuKernel, jit, launcher, record, record_type, task
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.devices import DeviceInfo
-from gpubench.ops import Case, Pool
+from gpubench.ops import AvgPool, Case, Pool
 
 _MOST_TAPS = 2**24  # as they are numbered in float32
 _PREFETCHED = 1024  # floats of a row, at most
 _AHEAD = 256  # floats of the gradient to prefetch
 _BUNDLED = 256  # floats that a pixel has in a bundle of channels
+_SLIDE = record_type("size outputs kernel stride before")
 _SETTINGS = record_type(
     "source target argmax wide_argmax channels batch task_rows bundle scratch scratch_bytes terms",
-    down=SLIDE,
-    across=SLIDE,
+    down=_SLIDE,
+    across=_SLIDE,
 )
+
+
+@jit
+def _window(slide: Any, output: int) -> tuple[int, int]:
+    """The inputs that an output reads."""
+    start = output * slide.stride - slide.before
+    return max(start, 0), min(start + slide.kernel, slide.size)
 
 
 @jit
@@ -56,7 +65,7 @@ def _tap(s: Any, p: int, q: int, h: int, w: int) -> int:
 @jit
 def _share(s: Any, p: int, q: int) -> Any:
     """Each input's weight in an output's average."""
-    (top, bottom), (left, right) = window(s.down, p), window(s.across, q)
+    (top, bottom), (left, right) = _window(s.down, p), _window(s.across, q)
     return np.float32(1) / np.float32((bottom - top) * (right - left))
 
 
@@ -118,9 +127,9 @@ def _forward(s: Any, number: int, thread: int) -> None:
     x, (offsets, values) = floats(s.source), _tables(s, thread)
     for row in range(number * s.task_rows, min((number + 1) * s.task_rows, s.channels * s.down.outputs)):
         channel, p = row // s.down.outputs, row % s.down.outputs
-        top, bottom = window(s.down, p)
+        top, bottom = _window(s.down, p)
         for q in range(s.across.outputs):
-            left, right = window(s.across, q)
+            left, right = _window(s.across, q)
             # A window's many short streams defeat the hardware's prefetcher.
             for h in range(max(top, bottom - s.down.stride), bottom):
                 ahead = ((channel * s.down.size + h) * s.across.size + right + s.across.stride) * s.batch
@@ -217,15 +226,25 @@ class PoolKernel(CpuKernel):
         sizes = {"scratch_bytes": self._scratch_bytes, "terms": self._listed_terms}
         is_forward = self.case.pass_ == "forward"
         bundle = 1 if is_forward else ceil_div(_BUNDLED, self.op.batch)
-        settings = record(_SETTINGS, **pool_settings(self.case, buffers), task_rows=tile["z"], bundle=bundle, **sizes)
+        shared = pool_settings(self.op, self.case.pass_, buffers)
+        down, across = ((s.size, s.outputs, s.kernel, s.stride, s.before) for s in self.op.slides)
+        settings = record(_SETTINGS, **shared, **sizes, down=down, across=across, task_rows=tile["z"], bundle=bundle)
         channels, height = buffers["y" if is_forward else "dx"].shape[:2]
         return launcher([self.stage(code(), settings, ceil_div(ceil_div(channels, bundle) * height, tile["z"]))])
 
 
 def _kernel(case: Case, device: DeviceInfo) -> CpuKernel:
-    assert isinstance(case.op, Pool)
-    is_small = case.op.batch < LANES and case.op.terms("forward") <= _MOST_TAPS
-    return (PoolRowsKernel if is_small else PoolKernel)(case, device)
+    op, is_forward = case.op, case.pass_ == "forward"
+    assert isinstance(op, Pool)
+    is_small = op.batch < LANES and op.terms("forward") <= _MOST_TAPS
+    is_whole = all(slide.outputs == 1 and slide.kernel - slide.before >= slide.size for slide in op.slides)
+    if isinstance(op, AvgPool) and is_whole and (is_small or is_forward):
+        return PoolPlanesKernel(case, device)
+    if not is_small:
+        return PoolKernel(case, device)
+    if isinstance(op, AvgPool):
+        return SmallMeanKernel(case, device)
+    return (SmallMaxKernel if is_forward else PoolPlanesKernel)(case, device)
 
 
 KERNELS = dict.fromkeys(("max_pool", "avg_pool"), _kernel)

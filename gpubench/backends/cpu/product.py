@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpubench.backends import Buffers, Launch, Tile
+from gpubench.backends import Buffers, Tile
 from gpubench.backends.cpu import core
 from gpubench.backends.cpu.packing import PLACE, SLACK, STRIP, pack
 from gpubench.backends.cpu.register_tile import MOST_ROW_DEPTH, ROW_PITCH, register_tile, register_tile_builds
 from gpubench.backends.cpu.simd import LANES, REGISTERS
-from gpubench.backends.cpu.tasks import CFunction, CpuKernel, Stage, areas, launcher, record
+from gpubench.backends.cpu.tasks import CFunction, Stage, StagedKernel, areas, record
 from gpubench.backends.cpu.windows import ENTRY, FEW_CHANNELS, pack_windows
 from gpubench.backends.kernel import Build
 from gpubench.backends.lowering import lower
-from gpubench.backends.product import Axis, Operand, ceil_div, round_up
+from gpubench.backends.product import Axis, Operand, Product, ceil_div, round_up
 from gpubench.backends.tiles import Each, TileTable
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case
@@ -36,7 +36,15 @@ def _has_short_runs(axis: Axis) -> bool:
     return axis.size > axis.inner and axis.inner < 8 * LANES and axis.inner % (2 * LANES) != 0
 
 
-class ProductKernel(CpuKernel):
+def _without_empty_phases(product: Product) -> Product:
+    """A stride longer than the window leaves phases with no taps. Zeroing all of the output beats scattering theirs."""
+    (high, wide, groups), taps = product.problems, product.left.view
+    if not product.phased or (high <= taps.height and wide <= taps.width):
+        return product
+    return replace(product, problems=Axis(min(high, taps.height), min(wide, taps.width), groups), sparse_out=True)
+
+
+class ProductKernel(StagedKernel):
     """x vectors by y rows in registers; z columns, `rows` rows and `depth` steps in a cache block.
 
     Work is cut until each thread has `tasks` tasks.
@@ -44,7 +52,8 @@ class ProductKernel(CpuKernel):
 
     def __init__(self, case: Case, device: DeviceInfo, shaped_like: Case | None = None) -> None:
         super().__init__(case, device)
-        self.product = product = lower((shaped_like or case).op, case.pass_)
+        product = lower((shaped_like or case).op, case.pass_)
+        self.product = _without_empty_phases(product) if _has_short_runs(product.columns) else product
         # A small or odd batch leaves no long runs along an image's positions, whether they are columns or depth.
         has_few_channels = product.depth.size > product.depth.inner < FEW_CHANNELS and case.pass_ != "coefficient"
         self._right_in_windows = _has_short_runs(product.columns) or has_few_channels
@@ -65,6 +74,8 @@ class ProductKernel(CpuKernel):
         vectors = min(2 if REGISTERS == 16 or LANES == 16 else 4, ceil_div(product.columns.size, LANES))
         tallest = 12 if REGISTERS == 32 and vectors <= 2 else 6
         height = min(y for y in space["y"] if y >= min(product.rows.size, tallest))
+        if height == 12 and round_up(product.rows.size, 12) > 1.05 * round_up(product.rows.size, 8):
+            height = 8
         is_long_run = product.columns.inner == product.columns.size >= 64 * LANES
         if LANES > 4 and is_long_run and product.rows.size in (8, 16, 32, 64) and not given.keys() & {*"xyz"}:
             vectors, height = 3, REGISTERS // 4  # as many sums, and no rows of padding
@@ -83,7 +94,8 @@ class ProductKernel(CpuKernel):
             depth = 128
         # Each part of the rows packs the right operand again, so work is cut finely only where that is free, or where
         # the phases of a stride make it uneven.
-        tasks = 4 if product.phased or product.depth.size >= 4 * _LEAST_SPLIT * self.threads else 1
+        is_uneven = product.phased and product.problems.high * product.problems.wide > 1
+        tasks = 4 if is_uneven or product.depth.size >= 4 * _LEAST_SPLIT * self.threads else 1
         return {"x": vectors, "y": height, "z": z, "rows": 96, "depth": depth, "tasks": tasks} | given
 
     def impossible(self, tile: Tile) -> str | None:
@@ -134,9 +146,9 @@ class ProductKernel(CpuKernel):
         # Several blocks of columns are made equal, and a multiple of the threads.
         blocks = ceil_div(product.columns.size, tile["z"])
         blocks = round_up(blocks, self.threads) if blocks > self.threads and product.problems.size == 1 else blocks
-        columns = round_up(ceil_div(product.columns.size, blocks), width)
+        column_blocks = min(blocks, ceil_div(product.columns.size, width))
+        columns = round_up(ceil_div(product.columns.size, column_blocks), width)
         block_rows, block_depth = round_up(tile["rows"], height), tile["depth"]
-        column_blocks = ceil_div(product.columns.size, columns)
         depth_blocks = ceil_div(product.depth.size, block_depth)
         out_size, strips = tensors[product.out.tensor].size, ceil_div(product.rows.size, height)
 
@@ -180,7 +192,6 @@ class ProductKernel(CpuKernel):
         settings = {
             "width": width,
             "height": height,
-            "block_columns": columns,
             "block_rows": block_rows,
             "block_depth": block_depth,
             "right_pitch": right_pitch,
@@ -194,9 +205,6 @@ class ProductKernel(CpuKernel):
             "scratch_bytes": scratch_bytes,
         }
         return _Plan(settings, scratch, workspace)
-
-    def bind(self, tile: Tile, buffers: Buffers) -> Launch:
-        return launcher(self.stages(tile, buffers))
 
     def stages(self, tile: Tile, buffers: Buffers) -> list[Stage]:
         product, plan = self.product, self._plan(tile)
@@ -244,7 +252,8 @@ class ProductKernel(CpuKernel):
         )
         stages = [core.summing(None, out, 0)] if product.sparse_out else []
         if "packed_left" in spaces:
-            stages.append((core.pack_left(), settings, product.problems.size * plan.settings["depth_blocks"]))
+            blocks = plan.settings["depth_blocks"] * ceil_div(product.rows.size, plan.settings["block_rows"])
+            stages.append((core.pack_left(), settings, product.problems.size * blocks))
         tasks = product.problems.size * splits * plan.settings["column_blocks"] * plan.settings["row_parts"]
         stages.append((core.multiply(), settings, tasks))
         stages += [

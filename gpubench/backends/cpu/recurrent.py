@@ -211,7 +211,7 @@ class FewSequences(_Steps):
     def _transposing(self, source: np.ndarray, target: np.ndarray, rows: int, columns: int) -> Stage:
         offsets = np.arange(rows, dtype=np.int64) * columns
         settings = record(TRANSPOSE, source=source, target=target, rows=rows, columns=columns, offsets=offsets)
-        return self.stage(transpose(), settings, ceil_div(rows, TRANSPOSED_ROWS))._replace(tables=offsets)
+        return self.stage(transpose(), settings, ceil_div(rows, TRANSPOSED_ROWS), offsets)
 
     def _stages(self, tile: Tile, buffers: Buffers, spaces: Buffers) -> list[Stage]:
         op, plan, frames = self.op, self._plan(tile), self.op.input.steps * self.op.batch

@@ -17,7 +17,6 @@ _PERMUTE = {"avx2": "llvm.x86.avx2.permps", "avx512f": "llvm.x86.avx512.permvar.
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
-_LINES_AHEAD = 256  # floats to prefetch in a transpose, which reads more streams than the hardware follows
 FLOATS, INTEGERS = types.CPointer(types.float32), types.CPointer(types.int64)
 
 
@@ -42,6 +41,12 @@ def emit_load(builder: Any, pointer: Any, offset: Any, lanes: int = LANES) -> An
 
 def emit_store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer()), align=1)
+
+
+def emit_converted_store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+    """Stores floats as the pointer's own type."""
+    kind = ir.VectorType(pointer.type.pointee, LANES)
+    emit_store(builder, pointer, offset, value if kind == VECTOR else builder.fptoui(value, kind))
 
 
 def emit_shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
@@ -105,11 +110,7 @@ def _widened(builder: Any, value: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, pointer: Any, offset: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        stored = args[2] if pointer == FLOATS else builder.fptoui(args[2], ir.VectorType(args[0].type.pointee, LANES))
-        emit_store(builder, args[0], args[1], stored)
-
-    return types.void(pointer, types.int64, vector), emit
+    return types.void(pointer, types.int64, vector), lambda c, builder, s, args: emit_converted_store(builder, *args)
 
 
 def _emit_masked(builder: Any, pointer: Any, offset: Any, count: Any, value: Any = None) -> Any:
@@ -287,67 +288,16 @@ def evens(typing: Any, first: Any, second: Any) -> Any:
     )
 
 
-def _emit_zipped(builder: Any, first: Any, second: Any) -> list[Any]:
-    picks = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
-    return [emit_shuffle(builder, first, second, half) for half in (picks[:LANES], picks[LANES:])]
-
-
 @intrinsic
 def zipped(typing: Any, first: Any, second: Any) -> Any:
     """The lanes of two vectors in turn, as two vectors."""
-    result = types.UniTuple(vector, 2)
-    return result(vector, vector), lambda c, builder, s, args: c.make_tuple(
-        builder, result, _emit_zipped(builder, *args)
-    )
-
-
-@intrinsic
-def load_transposed(typing: Any, pointer: Any, offsets: Any, shift: Any) -> Any:
-    """Four vectors, of which vector j holds pointer[offsets[lane] + shift + j]."""
-    result = types.UniTuple(vector, 4)
+    result, picks = types.UniTuple(vector, 2), [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        base = builder.gep(args[0], [args[2]])
+        halves = [emit_shuffle(builder, args[0], args[1], half) for half in (picks[:LANES], picks[LANES:])]
+        return context.make_tuple(builder, result, halves)
 
-        def gathered(lanes: range) -> Any:
-            if len(lanes) == 1:
-                return emit_load(builder, base, builder.load(builder.gep(args[1], [INT32(lanes[0])])), 4)
-            half = len(lanes) // 2
-            return emit_shuffle(builder, gathered(lanes[:half]), gathered(lanes[half:]), list(range(4 * len(lanes))))
-
-        def mixed(first: Any, second: Any, pattern: tuple[int, ...]) -> Any:
-            # Every shuffle stays inside 128 bits, where it is cheapest.
-            picks = [quad + pick % 4 + pick // 4 * LANES for quad in range(0, LANES, 4) for pick in pattern]
-            return emit_shuffle(builder, first, second, picks)
-
-        a, b, c, d = (gathered(range(lane, LANES, 4)) for lane in range(4))
-        pairs = [(mixed(a, b, turns), mixed(c, d, turns)) for turns in ((0, 4, 1, 5), (2, 6, 3, 7))]
-        columns = [mixed(*pair, half) for pair in pairs for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
-        return context.make_tuple(builder, result, columns)
-
-    return result(FLOATS, INTEGERS, types.int64), emit
-
-
-@intrinsic
-def transpose_lines(typing: Any, data: Any, mask: Any, offsets: Any, shift: Any, target: Any, pitch: Any) -> Any:
-    """Sets target[j * pitch + lane] to data[offsets[lane] + shift + j], or to 0 where a mask is not positive."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        keep_vectors_whole(builder)
-        places = [builder.add(builder.load(builder.gep(args[2], [INT32(lane)])), args[3]) for lane in range(LANES)]
-        lines = [emit_load(builder, args[0], at) for at in places]
-        for at in places:
-            emit_prefetch(builder, args[0], builder.add(at, INT64(_LINES_AHEAD)), locality=2)
-        if mask != types.none:
-            kept = [builder.fcmp_ordered(">", emit_load(builder, args[1], at), VECTOR(None)) for at in places]
-            lines = [builder.select(keep, line, VECTOR(None)) for keep, line in zip(kept, lines, strict=True)]
-        for _ in range(LANES.bit_length() - 1):
-            pairs = zip(lines[: LANES // 2], lines[LANES // 2 :], strict=True)
-            lines = [half for pair in pairs for half in _emit_zipped(builder, *pair)]
-        for j, line in enumerate(lines):
-            emit_store(builder, args[4], builder.mul(args[5], INT64(j)), line)
-
-    return types.void(FLOATS, mask, INTEGERS, types.int64, FLOATS, types.int64), emit
+    return result(vector, vector), emit
 
 
 def _define(symbols: tuple[Callable[..., Any], ...], instruction: str) -> None:

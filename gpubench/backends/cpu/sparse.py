@@ -13,12 +13,12 @@ from gpubench.backends.cpu.simd import (
     int32s,
     integers,
     load,
-    load_transposed,
     prefetch,
     splat,
     store,
 )
 from gpubench.backends.cpu.tasks import CpuKernel, areas, inline, jit, launcher, record, record_type, task
+from gpubench.backends.cpu.transposes import load_transposed
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.backends.sparse import lacking, sparse_rows
 from gpubench.devices import DeviceInfo

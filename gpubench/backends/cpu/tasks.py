@@ -5,6 +5,7 @@ run of them, so that it streams through memory that no other touches. It then he
 core that is slow or busy holds nothing up.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from importlib import import_module
@@ -17,7 +18,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from gpubench.backends import Kernel, Launch, Tile
+from gpubench.backends import Buffers, Kernel, Launch, Tile, kernel_for
 from gpubench.backends.cpu.compiled import Compiled
 from gpubench.backends.cpu.simd import INT64, INTEGERS, advanced, integers
 from gpubench.backends.cpu.slices import shrunk, sliced
@@ -56,14 +57,18 @@ def record_type(integers: str, floats: str = "", **nested: np.dtype) -> np.dtype
 
 
 def record(kind: np.dtype, /, **values: Any) -> np.ndarray:
-    """A record with every field given; an array stands for its address, and None for a null one."""
+    """A record with every field given. An array stands for its address, and None for a null one.
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(plain, value))
-        return value.ctypes.data if isinstance(value, np.ndarray) else value or 0
+    A nested record is a tuple of its fields, or a dict of them.
+    """
 
-    return np.array([tuple(plain(values[name]) for name in kind.names or ())], kind)
+    def plain(value: Any, field: np.dtype) -> Any:
+        if field.names is None:
+            return value.ctypes.data if isinstance(value, np.ndarray) else value or 0
+        items = [value[name] for name in field.names] if isinstance(value, dict) else value
+        return tuple(plain(item, field[name]) for item, name in zip(items, field.names, strict=True))
+
+    return np.array([plain(values, kind)], kind)
 
 
 class CFunction(Compiled):
@@ -140,7 +145,9 @@ class CpuKernel(Kernel):
         return [*own, *_run.builds(_compile, __name__, "_run")]
 
     def trial_case(self) -> Case:
-        return sliced(self.case)
+        """The whole case, if its slice would get another kernel, which has other tiles."""
+        part = sliced(self.case)
+        return part if part == self.case or type(kernel_for("cpu", part, self.device)) is type(self) else self.case
 
     def miniature(self) -> Kernel | None:
         small = self.case if self.trial_case() == self.case else shrunk(self.case)
@@ -151,8 +158,18 @@ class CpuKernel(Kernel):
         """Every core, unless the case is so small that waking them would take longer than the work."""
         return max(1, min(self.device.units, (self.case.bytes + self.case.flops // 8) // _GRAIN))
 
-    def stage(self, code: int, settings: np.ndarray, tasks: int) -> Stage:
-        return Stage(code, settings, tasks, min(self.threads, tasks))
+    def stage(self, code: int, settings: np.ndarray, tasks: int, tables: object = None) -> Stage:
+        return Stage(code, settings, tasks, min(self.threads, tasks), tables)
+
+
+class StagedKernel(CpuKernel):
+    """A kernel whose stages another can run among its own."""
+
+    @abstractmethod
+    def stages(self, tile: Tile, buffers: Buffers) -> list[Stage]: ...
+
+    def bind(self, tile: Tile, buffers: Buffers) -> Launch:
+        return launcher(self.stages(tile, buffers))
 
 
 @lru_cache(maxsize=1)  # so that only a change costs anything

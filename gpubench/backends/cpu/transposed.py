@@ -6,10 +6,10 @@ from typing import Any
 from gpubench.backends import Buffers, Kernel, Launch, Tile
 from gpubench.backends.cpu.elementary import larger
 from gpubench.backends.cpu.elementwise import element_stage
-from gpubench.backends.cpu.product import ProductKernel
+from gpubench.backends.cpu.products import convolution
 from gpubench.backends.cpu.rowwise import sums_stage
 from gpubench.backends.cpu.simd import LANES, floats, load_some, splat, store_some
-from gpubench.backends.cpu.tasks import CpuKernel, launcher, record, record_type, task
+from gpubench.backends.cpu.tasks import CpuKernel, StagedKernel, launcher, record, record_type, task
 from gpubench.backends.kernel import Build
 from gpubench.backends.transposed import NAMES, Transposed
 from gpubench.ops import Case
@@ -25,10 +25,10 @@ def _add_bias(s: Any, channel: int, thread: int) -> None:
 
 
 class TransposedKernel(Transposed, CpuKernel):
-    mirror: ProductKernel
+    mirror: StagedKernel
 
     def kernel_of(self, case: Case) -> Kernel:
-        return ProductKernel(case, self.device)
+        return convolution(case, self.device)
 
     def builds(self, tile: Tile) -> list[Build]:
         return self.mirror.builds(tile)
