@@ -18,7 +18,7 @@ from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Conv
 
 # Where each kernel was measured to overtake the next. Sources and targets are a group's planes read and written.
-_MOST_LANE_POSITIONS = 3000  # under one window's rows, at a vector each, that stay in the second cache
+_MOST_LANE_POSITIONS = 3500  # under one window's rows, at a vector each, that stay in the second cache
 _FEW_TARGETS, _MOST_PLANES = 8, 64
 _MOST_BAND = 2**18  # floats of all the sources under one window's rows, where a band has to hold them all
 _MOST_SUMS, _LEAST_POSITIONS = 10_000, 1500  # the coefficient pass keeps a vector for each weight, and folds it last
@@ -26,7 +26,7 @@ _MOST_SUMS, _LEAST_POSITIONS = 10_000, 1500  # the coefficient pass keeps a vect
 
 def _suits_channel_lanes(op: Conv) -> bool:
     is_depthwise = op.groups == op.filters == op.input.channels
-    positions = op.slides[0].reach * op.input.width * op.batch
+    positions = op.slides[0].reach * (op.input.width + sum(op.padding[1])) * op.batch
     return is_depthwise and op.groups >= 0.8 * round_up(op.groups, LANES) and positions <= _MOST_LANE_POSITIONS
 
 
@@ -36,7 +36,7 @@ def _suits_direct(case: Case) -> bool:
     op, taps, across = shape.op, math.prod(shape.op.kernel), shape.across
     positions, is_coefficient = op.output.height * op.output.width * op.batch, case.pass_ == "coefficient"
     is_mostly_padding = across.span > across.reads or shape.down.span > shape.down.reads
-    if max(op.stride) > 4 or is_mostly_padding or (taps == 1 and not is_coefficient):
+    if math.prod(op.stride) > 16 or is_mostly_padding or (taps == 1 and not is_coefficient):
         return False
     if shape.targets <= _FEW_TARGETS:
         return positions >= 16 * LANES or not is_coefficient
@@ -53,9 +53,9 @@ def _suits_direct(case: Case) -> bool:
 def convolution(case: Case, device: DeviceInfo) -> StagedKernel:
     op = case.op
     assert isinstance(op, Conv)
-    if has_small_groups(op):
-        return (DepthwiseKernel if _suits_channel_lanes(op) else DirectKernel)(case, device)
-    return (DirectKernel if _suits_direct(case) else ProductKernel)(case, device)
+    if _suits_channel_lanes(op):
+        return DepthwiseKernel(case, device)
+    return (DirectKernel if has_small_groups(op) or _suits_direct(case) else ProductKernel)(case, device)
 
 
 def _product(case: Case, device: DeviceInfo) -> Kernel:
