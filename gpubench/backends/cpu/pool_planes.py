@@ -62,6 +62,18 @@ def _max_gradient(s: Any, number: int, thread: int) -> None:
 
 
 @task(_SETTINGS)
+def _whole_forward_of_one(s: Any, number: int, thread: int) -> None:
+    x, y, plane, (first, end) = floats(s.source), floats(s.target), s.plane, _own_channels(s, number)
+    size, share, whole = s.channels * plane, np.float32(1 / plane), (plane - 1) // LANES * LANES
+    for channel in range(first, end):
+        last = channel * plane + whole
+        summed = first_lanes(load_some(x, last, size - last), plane - whole, 0)
+        for at in range(channel * plane, last, LANES):
+            summed += load(x, at)
+        y[channel] = total(summed) * share
+
+
+@task(_SETTINGS)
 def _whole_forward(s: Any, number: int, thread: int) -> None:
     """A step is as many whole pixels as a vector holds, or one. A vector's pixels are added together at the end."""
     x, y, batch, plane = floats(s.source), floats(s.target), s.batch, s.plane
@@ -76,9 +88,6 @@ def _whole_forward(s: Any, number: int, thread: int) -> None:
                 prefetch(x, at + _AHEAD)
                 even, odd, at = odd, even + load_some(x, at, size - at), at + step
             summed = even + odd + (first_lanes(load_some(x, at, size - at), rest, 0) if rest else splat(0))
-            if batch == 1:
-                y[channel] = total(summed) * share
-                continue
             store(spare, 0, summed)
             for pixel in range(batch, step, batch):
                 summed += load(spare, pixel)
@@ -112,7 +121,8 @@ class PoolPlanesKernel(StagedKernel):
     def functions(self) -> list[CFunction]:
         if not isinstance(self.op, AvgPool):
             return [_max_gradient]
-        return [_whole_forward if self.case.pass_ == "forward" else _whole_gradient]
+        forward = _whole_forward_of_one if self.op.batch == 1 else _whole_forward
+        return [forward if self.case.pass_ == "forward" else _whole_gradient]
 
     def workspace_bytes(self, tile: Tile) -> int:
         return 4 * self.threads * _SCRATCH
