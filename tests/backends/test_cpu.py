@@ -34,6 +34,7 @@ NARROW_PATHS = [
     MaxPool(input=image(3, 7, 19), batch=3, kernel=3, stride=(2, 1), padding=1),
     MaxPool(input=image(19, 7, 9), batch=17, kernel=3, stride=2, padding=1),
     Conv(input=image(70, 5, 9), batch=1, filters=67, kernel=(1, 2), stride=3),
+    Conv(input=image(26, 41, 39), batch=3, filters=20, kernel=1, stride=(3, 2), groups=2),
     *(AvgPool(input=image(5, 3, 4), batch=batch, kernel=(3, 4)) for batch in (5, 35)),
 ]
 

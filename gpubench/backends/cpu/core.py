@@ -45,7 +45,7 @@ SCRATCH = record_type(
 SETTINGS = record_type(
     "register_tile pack_left pack_right left_in_rows left_inner right_inner right_run "
     "width height block_rows block_depth right_pitch left_pitch column_blocks "
-    "row_parts part_rows splits split_depth depth_blocks phased bias sums packed_left scratch scratch_bytes",
+    "row_parts part_rows splits split_depth depth_blocks phased zeroes bias sums packed_left scratch scratch_bytes",
     "floor",
     problems=AXIS,
     rows=AXIS,
@@ -221,6 +221,19 @@ def _place_rows(s: Any, scratch: int, group: int, row: int, count: int, last: bo
         biases[index] = floats(s.bias)[group * _size(s.rows) + row + index] if last and s.bias else np.float32(0)
 
 
+@jit
+def _zero_span(s: Any, scratch: int, problem: Any, column: int, count: int, rows: int) -> None:
+    """Zeroes the output from a block's first column to the next block's, in each row that `_place_rows` noted."""
+    view, places = s.out.grid, integers(scratch + s.at.out_rows)
+    locate(view, problem, s.columns, view.index, column + count, np.int64(1), places, 1)
+    begin = integers(scratch + s.at.out_places)[0]
+    end = min(places[0], problem[2] * view.problem.inner + view.height * view.stride_h)
+    for row in range(rows):
+        target = advanced(floats(s.out.data), integers(scratch + s.at.row_offsets)[row] + begin)
+        for at in range(end - begin):
+            target[at] = 0
+
+
 @task(SETTINGS)
 def pack_left(s: Any, number: int, thread: int) -> None:
     """Packs one block of the whole left operand, for when many blocks of columns will read it."""
@@ -274,6 +287,8 @@ def multiply(s: Any, number: int, thread: int) -> None:
             for strip in range((rows + s.height - 1) // s.height if s.packed_left or s.left_in_rows else 0):
                 left_strips[STRIP * strip + FIRST_LIVE], left_strips[STRIP * strip + END_LIVE] = 0, steps
             _place_rows(s, scratch, group, row, rows, last)
+            if s.zeroes and start == begin:
+                _zero_span(s, scratch, problem, column, count, rows)
             _multiply_block(s, scratch, out, left, rows, count, start != begin, last)
 
 

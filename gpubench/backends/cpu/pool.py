@@ -226,7 +226,7 @@ class PoolKernel(CpuKernel):
         sizes = {"scratch_bytes": self._scratch_bytes, "terms": self._listed_terms}
         is_forward = self.case.pass_ == "forward"
         bundle = 1 if is_forward else ceil_div(_BUNDLED, self.op.batch)
-        shared = pool_settings(self.op, self.case.pass_, buffers)
+        shared = pool_settings(self.op, self.case.pass_, buffers) | {"scratch": buffers["workspace"]}
         down, across = ((s.size, s.outputs, s.kernel, s.stride, s.before) for s in self.op.slides)
         settings = record(_SETTINGS, **shared, **sizes, down=down, across=across, task_rows=tile["z"], bundle=bundle)
         channels, height = buffers["y" if is_forward else "dx"].shape[:2]

@@ -13,10 +13,11 @@ from gpubench.backends.cpu.simd import (
     int32s,
     integers,
     load,
+    load_picks,
     load_some,
+    picked,
     prefetch,
     splat,
-    store,
     store_some,
     total,
     uint8s,
@@ -26,12 +27,11 @@ from gpubench.backends.product import ceil_div
 from gpubench.ops import AvgPool, Pool
 
 # `plane` and `outputs` count one channel's elements. In such a plane of x, `corners` has where each output's window
-# starts, padding included, and `shifts` each tap's distance from there.
+# starts, padding included, and `shifts` each tap's distance from there. `turns` counts the lanes twice over.
 _SETTINGS = record_type(
-    "source target argmax wide_argmax channels task_channels batch plane outputs last_tap corners shifts scratch"
+    "source target argmax wide_argmax channels task_channels batch plane outputs last_tap corners shifts turns"
 )
 _AHEAD = 1024  # floats to prefetch
-_SCRATCH = 64  # floats a thread
 
 
 @inline
@@ -73,14 +73,19 @@ def _whole_forward_of_one(s: Any, number: int, thread: int) -> None:
         y[channel] = total(summed) * share
 
 
+@inline
+def _turned(s: Any, value: Any, lanes: int) -> Any:
+    return picked(value, load_picks(advanced(int32s(s.turns), lanes)))
+
+
 @task(_SETTINGS)
 def _whole_forward(s: Any, number: int, thread: int) -> None:
     """A step is as many whole pixels as a vector holds, or one. A vector's pixels are added together at the end."""
-    x, y, batch, plane = floats(s.source), floats(s.target), s.batch, s.plane
-    (first, end), spare = _own_channels(s, number), advanced(floats(s.scratch), thread * _SCRATCH)
+    x, y, batch, plane, (first, end) = floats(s.source), floats(s.target), s.batch, s.plane, _own_channels(s, number)
     size, share, step = s.channels * plane, np.float32(batch / plane), max(LANES // batch, 1) * batch
-    steps, rest = plane // step, plane % step
-    store(spare, LANES, splat(0))
+    steps, rest, odd_span = plane // step, plane % step, step
+    while odd_span % (2 * batch) == 0:  # as far as the pixels can be folded by halves
+        odd_span //= 2
     for channel in range(first, end):
         for image in range(0, batch, LANES):
             at, even, odd = channel * plane + image, splat(0), splat(0)
@@ -88,10 +93,14 @@ def _whole_forward(s: Any, number: int, thread: int) -> None:
                 prefetch(x, at + _AHEAD)
                 even, odd, at = odd, even + load_some(x, at, size - at), at + step
             summed = even + odd + (first_lanes(load_some(x, at, size - at), rest, 0) if rest else splat(0))
-            store(spare, 0, summed)
-            for pixel in range(batch, step, batch):
-                summed += load(spare, pixel)
-            store_some(y, channel * batch + image, summed * splat(share), (end - channel) * batch - image)
+            span = step
+            while span > odd_span:
+                span //= 2
+                summed += _turned(s, summed, span)
+            folded = summed
+            for pixel in range(batch, span, batch):
+                folded += _turned(s, summed, pixel)
+            store_some(y, channel * batch + image, folded * splat(share), (end - channel) * batch - image)
 
 
 @task(_SETTINGS)
@@ -124,15 +133,13 @@ class PoolPlanesKernel(StagedKernel):
         forward = _whole_forward_of_one if self.op.batch == 1 else _whole_forward
         return [forward if self.case.pass_ == "forward" else _whole_gradient]
 
-    def workspace_bytes(self, tile: Tile) -> int:
-        return 4 * self.threads * _SCRATCH
-
     def stages(self, tile: Tile, buffers: Buffers) -> list[Stage]:
         (down, across), batch, (code,) = self.op.slides, self.op.batch, self.functions()
         rows, columns = (np.arange(slide.outputs) * slide.stride - slide.before for slide in (down, across))
         tables = {
             "corners": np.add.outer(np.add.outer(rows * across.size, columns) * batch, np.arange(batch)),
             "shifts": np.add.outer(np.arange(down.kernel) * across.size, np.arange(across.kernel)) * batch,
+            "turns": np.arange(2 * LANES, dtype=np.int32) % LANES,
         }
         settings = record(
             _SETTINGS,
@@ -156,5 +163,4 @@ def pool_settings(op: Pool, pass_: str, buffers: Buffers) -> dict[str, Any]:
         "wide_argmax": argmax is not None and argmax.itemsize > 1,
         "channels": op.input.channels,
         "batch": op.batch,
-        "scratch": buffers["workspace"],
     }

@@ -143,8 +143,8 @@ class ProductKernel(StagedKernel):
     def _plan(self, tile: Tile) -> _Plan:
         product, tensors = self.product, self.case.tensors
         width, height = tile["x"] * LANES, tile["y"]
-        # Several blocks of columns are made equal, and a multiple of the threads.
-        blocks = ceil_div(product.columns.size, tile["z"])
+        # Several blocks of columns are made equal, and a multiple of the threads. One may pass z by an eighth.
+        blocks = ceil_div(product.columns.size, tile["z"] + tile["z"] // 8)
         blocks = round_up(blocks, self.threads) if blocks > self.threads and product.problems.size == 1 else blocks
         column_blocks = min(blocks, ceil_div(product.columns.size, width))
         columns = round_up(ceil_div(product.columns.size, column_blocks), width)
@@ -223,6 +223,9 @@ class ProductKernel(StagedKernel):
         # The indices that the right operand's packer takes at once, if they are one pixel's. A transpose needs each.
         is_copied = view.index.inner == 1 and (view.depth.inner != 1 or self._right_in_windows)
         run = (LANES if self._right_in_windows else tile["x"] * LANES) if is_copied else 1
+        # With one phase, each task can zero the gaps among its own columns, which then stay in its core's cache.
+        has_one_phase = product.problems[:2] == (1, 1) and product.out.view.top == product.out.view.left == 0
+        zeroes = product.sparse_out and has_one_phase and not product.is_bounded(product.out)
         settings = record(
             core.SETTINGS,
             **plan.settings,
@@ -234,6 +237,7 @@ class ProductKernel(StagedKernel):
             left_inner=run_of_depth(product.left),
             right_inner=run_of_depth(product.right),
             phased=product.phased,
+            zeroes=zeroes,
             bias=buffers.get(product.bias or ""),
             sums=spaces.get("sum_parts", sums),
             packed_left=spaces.get("packed_left"),
@@ -250,7 +254,7 @@ class ProductKernel(StagedKernel):
             out=operand(product.out, spaces.get("parts")),
             at=tuple(areas(plan.scratch)[name] for name in core.SCRATCH.names or ()),
         )
-        stages = [core.summing(None, out, 0)] if product.sparse_out else []
+        stages = [core.summing(None, out, 0)] if product.sparse_out and not zeroes else []
         if "packed_left" in spaces:
             blocks = plan.settings["depth_blocks"] * ceil_div(product.rows.size, plan.settings["block_rows"])
             stages.append((core.pack_left(), settings, product.problems.size * blocks))
