@@ -89,7 +89,8 @@ def _whole_forward(s: Any, number: int, thread: int) -> None:
     for channel in range(first, end):
         for image in range(0, batch, LANES):
             at, even, odd = channel * plane + image, splat(0), splat(0)
-            for _ in range(steps):
+            stop = at + steps * step
+            while at < stop:
                 prefetch(x, at + _AHEAD)
                 even, odd, at = odd, even + load_some(x, at, size - at), at + step
             summed = even + odd + (first_lanes(load_some(x, at, size - at), rest, 0) if rest else splat(0))
@@ -98,8 +99,9 @@ def _whole_forward(s: Any, number: int, thread: int) -> None:
                 span //= 2
                 summed += _turned(s, summed, span)
             folded = summed
-            for pixel in range(batch, span, batch):
-                folded += _turned(s, summed, pixel)
+            while span > batch:
+                span -= batch
+                folded += _turned(s, summed, span)
             store_some(y, channel * batch + image, folded * splat(share), (end - channel) * batch - image)
 
 
