@@ -6,6 +6,7 @@ On a CPU those are depthwise layers, batch 1 and decoding. On a GPU they are Tri
 import argparse
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from benchmarks.peer import interleaved_ms, open_beside_pytorch, tuned
@@ -15,6 +16,7 @@ from gpubench.results.frames import VENDOR
 
 CPU_SUITES = [(name, batch) for name in ("mobilenetv2", "resnet50") for batch in (1, 32)]
 CPU_SUITES += [("bert-base", 0), ("decoder-7b-decode", 0)]
+CPU_SUITES += [(str(Path(__file__).with_name("odd_shapes.toml")), batch) for batch in (1, 8)]
 LEAST_MEAN, LEAST_CASE = 1.0, 0.6
 GPU_LAYERS = {
     "matmul m=4096,8192 n=8192 k=8192 transpose_b=true": 0.9,
@@ -35,7 +37,7 @@ def on_a_cpu(device: Device, budget_s: float | None) -> bool:
     for suite, batch in CPU_SUITES:
         found = dict(speeds(device, suite, "cpu", batches=[batch] * bool(batch), budget=budget_s))
         worst, mean = min(found, key=found.__getitem__), statistics.geometric_mean(found.values())
-        name = suite + f" at batch {batch}" * bool(batch)
+        name = Path(suite).stem + f" at batch {batch}" * bool(batch)
         print(f"{name}: {len(found)} cases, geometric mean {mean:.2f}, least {found[worst]:.2f} ({worst})", flush=True)
         every += found.values()
     mean = statistics.geometric_mean(every)
