@@ -15,9 +15,8 @@ from gpubench.backends.cpu.simd import FLOATS, INTEGERS, LANES, advanced, floats
 from gpubench.backends.cpu.tasks import StagedKernel, areas, c_function, inline, jit, record_type
 from gpubench.backends.cpu.transposes import transpose_lines
 from gpubench.backends.grouped import Walk
-from gpubench.backends.product import ceil_div, round_up
+from gpubench.backends.product import ceil_div
 
-AT_ONCE = 8  # positions that are worked on together. Each phase's list of them is padded to a multiple of this
 # A tensor, and a band of it. Band b has `rows` rows from `top + b * step` on, each of `length` positions. `places` has
 # each position's offset in scratch memory, `gaps` those of the padding beside the rows, and `shares` a factor for each
 # position of a whole channel.
@@ -158,7 +157,7 @@ class ChannelLanesKernel(StagedKernel):
         return areas({name: 4 * LANES * count for name, count in vectors.items()})
 
     def workspace_bytes(self, tile: Tile) -> int:
-        return self.threads * self._scratch(tile)["end"]
+        return min(self.threads, self.tasks(tile)) * self._scratch(tile)["end"]
 
     def _offsets(self, rows: np.ndarray, columns: np.ndarray, images: int = 1) -> np.ndarray:
         """In the band that is read, as [row, column, image]."""
@@ -187,13 +186,8 @@ class ChannelLanesKernel(StagedKernel):
         )
         phases = np.repeat(self._phases(phase_h, phase_w), batch)
         order, counts = np.argsort(phases, kind="stable"), np.bincount(phases)
-        # A phase's last position is repeated to fill its last AT_ONCE.
-        ends, repeats = np.cumsum(counts), np.ones_like(order)
-        repeats[ends - 1] += round_up(counts, AT_ONCE) - counts
-        order = np.repeat(order, repeats)
         origins = self._offsets(high * down.read_step, wide * across.read_step, batch).ravel()
-        firsts = np.cumsum([0, *round_up(counts, AT_ONCE)])
-        return {"firsts": firsts, "origins": origins[order], "homes": LANES * order}
+        return {"firsts": np.cumsum([0, *counts]), "origins": origins[order], "homes": LANES * order}
 
     def _tap_tables(self, phases: int) -> dict[str, np.ndarray]:
         """`taps` has each listed tap's number in the window."""

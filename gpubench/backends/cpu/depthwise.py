@@ -7,7 +7,6 @@ import numpy as np
 from gpubench.backends import Buffers, Tile
 from gpubench.backends.cpu import core
 from gpubench.backends.cpu.channel_lanes import (
-    AT_ONCE,
     WALKING,
     ChannelLanesKernel,
     own_band,
@@ -23,13 +22,14 @@ from gpubench.devices import DeviceInfo
 from gpubench.ops import Case
 
 _SETTINGS = record_type("read write w b", "floor", walking=WALKING)
-_TAPS_AT_ONCE = 9
+_POSITIONS_AT_ONCE, _TAPS_AT_ONCE = 8, 9
 
 
 @jit
 def _weighted_sums(walking: Any, phase: int, source: Any, weights: Any, bias: Any, floor: Any, out: Any) -> None:
     shifts, begin, end = integers(walking.shifts), integers(walking.starts)[phase], integers(walking.starts)[phase + 1]
-    for first in range(integers(walking.firsts)[phase], integers(walking.firsts)[phase + 1], AT_ONCE):
+    first, last = integers(walking.firsts)[phase], integers(walking.firsts)[phase + 1]
+    while first + _POSITIONS_AT_ONCE <= last:
         at, homes = advanced(integers(walking.origins), first), advanced(integers(walking.homes), first)
         a = b = c = d = e = f = g = h = bias
         for tap in range(begin, end):
@@ -39,8 +39,14 @@ def _weighted_sums(walking: Any, phase: int, source: Any, weights: Any, bias: An
             e, f = fma(load(x, at[4]), weight, e), fma(load(x, at[5]), weight, f)
             g, h = fma(load(x, at[6]), weight, g), fma(load(x, at[7]), weight, h)
         sums = (a, b, c, d, e, f, g, h)
-        for position in range(AT_ONCE):
+        for position in range(_POSITIONS_AT_ONCE):
             store(out, homes[position], larger(floor, sums[position]))
+        first += _POSITIONS_AT_ONCE
+    for position in range(first, last):
+        x, even, odd = advanced(source, integers(walking.origins)[position]), bias, splat(0)
+        for tap in range(begin, end):
+            even, odd = odd, fma(load(x, shifts[tap]), load(weights, tap * LANES), even)
+        store(out, integers(walking.homes)[position], larger(floor, even + odd))
 
 
 @task(_SETTINGS)

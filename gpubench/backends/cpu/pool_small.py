@@ -16,6 +16,7 @@ from gpubench.backends.cpu.channel_lanes import (
     write_lanes_to,
 )
 from gpubench.backends.cpu.simd import (
+    LANES,
     advanced,
     int32s,
     integers,
@@ -43,9 +44,10 @@ def _maxima(s: Any, number: int, thread: int) -> None:
     walking = s.walking
     (channel, band), (source, written, taps, lines) = own_band(walking, number), own_scratch(walking, thread)
     call(s.read, (walking.source, channel, band, np.float32(-np.inf), source, lines))
-    for first in range(0, integers(walking.firsts)[1], 4):
-        at, homes = advanced(integers(walking.origins), first), advanced(integers(walking.homes), first)
-        tap = splat(0)
+    origins, count = integers(walking.origins), integers(walking.firsts)[1]
+    for first in range(0, count, 4):
+        last, tap = count - 1, splat(0)  # positions past the last repeat it
+        at = origins[first], origins[min(first + 1, last)], origins[min(first + 2, last)], origins[min(first + 3, last)]
         a, b = (load(source, at[0]), tap), (load(source, at[1]), tap)
         c, d = (load(source, at[2]), tap), (load(source, at[3]), tap)
         for later in range(1, integers(walking.starts)[1]):
@@ -54,8 +56,8 @@ def _maxima(s: Any, number: int, thread: int) -> None:
             c, d = _better(load(x, at[2]), tap, *c), _better(load(x, at[3]), tap, *d)
         found = a, b, c, d
         for position in range(4):
-            store(written, homes[position], found[position][0])
-            store(taps, homes[position], found[position][1])
+            store(written, min(first + position, last) * LANES, found[position][0])
+            store(taps, min(first + position, last) * LANES, found[position][1])
     call(s.write, (walking.target, channel, band, written, lines))
     if s.wide_argmax:
         write_lanes_to(int32s(s.argmax), walking.target, channel, band, taps, lines)

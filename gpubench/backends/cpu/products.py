@@ -17,7 +17,7 @@ from gpubench.backends.product import round_up
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Conv
 
-# Where each kernel was measured to overtake the next. Sources and targets are a group's planes read and written.
+# About where one kernel overtakes another on a Zen 4. Sources and targets are a group's planes read and written.
 _MOST_LANE_POSITIONS = 3500  # under one window's rows, at a vector each, that stay in the second cache
 _FEW_TARGETS, _MOST_PLANES = 8, 64
 _MOST_BAND = 2**18  # floats of all the sources under one window's rows, where a band has to hold them all
