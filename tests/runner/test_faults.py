@@ -133,7 +133,7 @@ def test_damaged_compiled_code_costs_a_warning_and_is_replaced(cli, ending, kept
     command = "verify", "smoke", "--layer", "avg", "--pass", "forward", "--device", "cpu"
     cli(*command)
     shutil.copytree("cache/cpu", "own/cpu", ignore=shutil.ignore_patterns("*.tmp*"))
-    for file in Path("own").rglob(f"pool.*.{ending}"):
+    for file in Path("own").rglob(f"*.{ending}"):
         file.write_bytes(file.read_bytes()[:kept_bytes])
     assert "was corrupt" in cli(*command, GPUBENCH_CACHE_DIR="own").stderr
     assert "corrupt" not in cli(*command, GPUBENCH_CACHE_DIR="own").stderr
