@@ -11,13 +11,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpubench.backends.tiles import Tile, TileTable
-from gpubench.devices import DeviceInfo
+from gpubench.devices import DeviceInfo, Replay
 from gpubench.files import PACKAGE
 from gpubench.ops import Case, Tensor
 from gpubench.sources import source_digest, with_imports
 
 # Device arrays by tensor name, with "workspace" as bytes. The runner owns them.
 Buffers = Mapping[str, Any]
+# From work that takes a stream to its replay, or to None if it cannot be recorded.
+Recorder = Callable[[Callable[[Any], object]], Replay | None]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Launch:
     usage: dict[str, Any] | None = None
     # Redoes what a library needs outside the timing when the inputs have changed, such as a copy in its own layout.
     refresh: Callable[[], None] | None = None
+    # Records work as a graph in the device's place, for a library that allocates as it runs and so has to know.
+    # The work may hold other backends' launches too.
+    record: Recorder | None = None
+    # Lets go of the outputs that a library allocated in the last run, so that the next launch can reuse their memory.
+    discard: Callable[[], None] | None = None
 
     def __call__(self, stream: Any) -> None:
         self.run(stream)
@@ -138,13 +145,9 @@ class Kernel(ABC):
         """The share of its tiles' area that is output, and not padding, where that is known."""
         return None
 
-    def trial_batch(self) -> int:
-        """The batch at which tiles may be screened."""
-        return self.case.op.batch
-
     def trial_case(self) -> Case:
         """The slice of the case on which tiles may be screened."""
-        return self.case if self.trial_batch() == self.case.op.batch else self.case.with_batch(self.trial_batch())
+        return self.case
 
     def miniature(self) -> "Kernel | None":
         """This kernel on a small case of the same kind, if its own launches are too dear to check on hard data."""

@@ -58,17 +58,6 @@ def load_backend(name: str) -> Mapping[str, KernelMaker]:
         raise MachineError(f"the {name} backend does not load ({error}): {install_hint(extra)}") from None
 
 
-def kernels_on_demand(package: str) -> Callable[[str], Any]:
-    """A backend's module `__getattr__`, which gives its KERNELS without loading them on import."""
-
-    def attribute(name: str) -> Any:
-        if name == "KERNELS":
-            return load_backend(package.rpartition(".")[2])
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
-
-    return attribute
-
-
 def kernel_names(backend: str, op: str, pass_: str) -> list[str]:
     return ["builtin"] * (op in load_backend(backend) and is_built_in(OPS[op])) + list(
         PLUGIN_KERNELS.get((backend, op, pass_), {})

@@ -34,7 +34,7 @@ class Timer:
         """`restore` puts back what the launch updates in place, before each sample."""
         self.launch = launch
         self._device, self._flush, self._restore = device, flush, restore
-        graph = device.capture(launch) if launch.capturable else None
+        graph = (launch.record or device.capture)(launch) if launch.capturable else None
         self.replay: Replay = graph or (lambda: launch(device.stream))
         self.method = "clock" if device.info.kind == "cpu" else "graph" if graph else "launch"
         self._delay_ms = _GRAPH_DELAY_MS if graph else _LAUNCH_DELAY_MS

@@ -114,6 +114,6 @@ def test_editing_a_header_changes_the_fingerprint(tmp_path):
 
 def test_a_builtin_kernels_fingerprint_covers_its_headers_and_its_lowering():
     pytest.importorskip("cuda.core")
-    kernels = pytest.importorskip("gpubench.backends.cupy").KERNELS
+    kernels = pytest.importorskip("gpubench.backends.cupy.kernels").KERNELS
     folders = {path.name for path in kernels["conv"](ENTRIES[0].case, INFO).sources()}
     assert folders == {"backends", "cuda", "cupy"}

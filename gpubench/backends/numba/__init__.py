@@ -5,7 +5,6 @@ from typing import Any
 
 from gpubench.backends.backend import Backend, Binding
 from gpubench.backends.kernel import Buffers
-from gpubench.backends.registry import kernels_on_demand
 
 
 def _adapt(bind: Binding, buffers: Buffers) -> Callable[[Any], object]:
@@ -20,4 +19,3 @@ def _adapt(bind: Binding, buffers: Buffers) -> Callable[[Any], object]:
 
 
 BACKEND = Backend(("cuda",), is_default=True, adapt=_adapt)
-__getattr__ = kernels_on_demand(__name__)

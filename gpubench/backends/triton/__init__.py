@@ -5,7 +5,6 @@ from typing import Any
 
 from gpubench.backends.backend import Backend, Binding
 from gpubench.backends.kernel import Buffers
-from gpubench.backends.registry import kernels_on_demand
 from gpubench.ops import PRECISIONS
 
 
@@ -24,4 +23,3 @@ BACKEND = Backend(
     has_ceilings=True,
     adapt=_adapt,
 )
-__getattr__ = kernels_on_demand(__name__)
