@@ -22,7 +22,7 @@ jobs:
     outputs:
       page: ${{ steps.page.outcome }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
 
       - name: Check out the results branch, or start it
         run: |
@@ -62,7 +62,7 @@ jobs:
       - name: Upload the page
         id: page
         if: ${{ !cancelled() && hashFiles('reports/index.html') != '' }}
-        uses: actions/upload-pages-artifact@v3
+        uses: actions/upload-pages-artifact@v5
         with:
           path: reports
 
@@ -78,4 +78,4 @@ jobs:
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5

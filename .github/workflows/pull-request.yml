@@ -12,12 +12,12 @@ env:
 
 jobs:
   ab:
-    # A plugin is code, and a fork's must not run on this machine.
+    # This skips a fork that leaves the file alone. Only the settings in docs/pull-requests.md stop one that edits it.
     if: vars.GPUBENCH_MACHINE != '' && github.event.pull_request.head.repo.full_name == github.repository
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 2 # the merge with the base, and its parents
 
