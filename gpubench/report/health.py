@@ -6,8 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from gpubench.analysis.health import Vital, is_healthy, is_whole_card, vitals_of
-from gpubench.devices.datasheets import datasheet
+from gpubench.analysis.card import Vital
+from gpubench.analysis.health import is_healthy, is_whole_card, vitals_of
+from gpubench.devices.datasheets import HEALTHY_PRODUCTS, datasheet
 from gpubench.report import charts
 from gpubench.report.page import LEAST_ROWS, Cell, CiCase, Page, Table, Tone, number, percent
 from gpubench.report.wording import device_text, preamble
@@ -40,7 +41,7 @@ def _finding(run: Run, vitals: list[Vital]) -> str:
         causes = list(dict.fromkeys(one.cause.partition(";")[0] for one in faults))
         return f"is UNHEALTHY ({listing([one.check for one in faults])}): {'; '.join(causes[:2])}."
     if low:
-        return f"has no fault, but is low in {listing([one.check for one in low])}: {low[0].cause}."
+        return f"has no fault, but is worth a look ({listing([one.check for one in low])}): {low[0].cause}."
     if any("too_large" in case.flags for case in run.cases):
         return "was not fully checked: too little of its memory was free."
     if reason := _unrated(run):
@@ -49,6 +50,8 @@ def _finding(run: Run, vitals: list[Vital]) -> str:
         one.cause for one in vitals if one.verdict == "measured"
     ):
         return "shows no fault. Its speed is not rated: another process was using it."
+    if run.device.name not in HEALTHY_PRODUCTS:
+        return "is healthy as far as can be told: no range is published for its model's products."
     return "is healthy."
 
 
@@ -122,6 +125,11 @@ def health_page(runs: Mapping[str, Run], full: bool = False) -> Page:
         CiCase(name, one.check, states.get(one.verdict, "passed"), ": ".join(filter(None, [one.found, one.cause])))
         for name in runs
         for one in vitals[name]
+    ] + [
+        CiCase(name, f"time of {case.layer}" + f" {case.dtype}" * case.is_product, "passed", run.device.name, ms)
+        for name, run in runs.items()
+        for case in run.cases
+        if case.status == "ok" and (ms := case.median_ms)
     ]
     page.charts = lambda: charts.timelines({name: _timeline(run) for name, run in runs.items()})
     return page

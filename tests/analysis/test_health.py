@@ -7,6 +7,8 @@ import pytest
 
 from gpubench import load_suite
 from gpubench.analysis.health import is_healthy, vitals_of
+from gpubench.devices.datasheets import DATASHEETS
+from gpubench.report.ci import as_github_benchmark
 from gpubench.report.health import health_page
 from gpubench.results import write_run
 from gpubench.results.format import case_facts
@@ -108,3 +110,106 @@ def test_a_card_whose_memory_was_taken_is_not_called_healthy():
 def test_a_fault_fails_the_stored_results_junit(cli):
     write_run(examined(card={"link_width": 8}), Path("h.json"))
     assert "x8 of x16" in cli("report", "h.json", "--format", "junit").stdout
+
+
+def verdicts(run):
+    return {vital.check: vital.verdict for vital in vitals_of(run)}
+
+
+def at_share(name, share, **others):
+    """A listed card whose memory is healthy, and whose products reach a share of their datasheet."""
+    sheet = DATASHEETS[name]
+    rates = {dtype: share * (sheet.gflop_s(dtype) or 1) for dtype in RATES if "float" in dtype or dtype == "tf32"}
+    rates |= {"memory": 0.88 * sheet.memory_gb_s} | others.pop("rates", {})
+    return examined(name, sheet.multiprocessors, rates=rates, **others)
+
+
+@pytest.mark.parametrize("name", DATASHEETS)
+def test_every_listed_card_is_healthy_near_its_datasheet_and_faulty_at_a_fifth_of_it(name):
+    assert set(verdicts(at_share(name, 0.8)).values()) == {"ok", "measured"}
+    assert "float16 peak" in faults(at_share(name, 0.2))
+
+
+@pytest.mark.parametrize(
+    ("name", "share", "verdict"),
+    [
+        ("NVIDIA H200", 0.49, "fault"),
+        (H100, 0.5, "fault"),
+        ("NVIDIA H100 PCIe", 0.5, "measured"),
+        ("NVIDIA H100 NVL", 0.5, "measured"),
+        ("NVIDIA A100 80GB PCIe", 0.58, "measured"),
+        ("NVIDIA H100 PCIe", 0.3, "low"),
+    ],
+)
+def test_a_card_is_held_to_its_own_range_and_not_its_twins(name, share, verdict):
+    run = at_share(name, share)
+    assert verdicts(run)["bfloat16 peak"] == verdict
+    assert health_page({"cuda:0": run}).blocks[0].text != f"{name} is healthy."
+
+
+@pytest.mark.parametrize(
+    ("name", "lanes", "generation", "slot", "gb_s", "link", "copies"),
+    [
+        ("NVIDIA L4", 8, 4, None, 13, "ok", "ok"),
+        ("NVIDIA L4", 8, 4, None, 6, "ok", "fault"),
+        ("NVIDIA L4", 4, 4, None, 6, "fault", "fault"),
+        ("NVIDIA A10G", 8, 4, None, 13, "ok", "ok"),
+        ("NVIDIA A100-SXM4-80GB", 8, 4, None, 13, "fault", "fault"),
+        ("NVIDIA A40", 8, 4, 8, 13, "ok", "ok"),
+        ("NVIDIA A40", 8, 4, 16, 13, "fault", "fault"),
+        ("NVIDIA A40", 8, 4, None, 13, "low", "ok"),
+        ("NVIDIA A40", 16, 3, None, 13, "low", "ok"),
+        ("NVIDIA A40", 16, 1, None, 3, "fault", "fault"),
+        ("NVIDIA GB10", 1, 1, None, 58, "not run", "measured"),
+        ("NVIDIA GH200 480GB", 1, 4, None, 380, "not run", "measured"),
+        ("NVIDIA RTX A4000", 1, 4, None, 1.6, "fault", "fault"),
+    ],
+)
+def test_a_narrow_link_is_a_fault_only_where_it_should_be_wider(name, lanes, generation, slot, gb_s, link, copies):
+    card = {"link_width": lanes, "link_generation": generation, "max_link_generation": 4, "slot_link_width": slot}
+    found = verdicts(examined(name, 1, card, rates={"to-device": gb_s, "from-device": gb_s}))
+    assert (found["PCIe link"], found["copy to the host"]) == (link, copies)
+
+
+@pytest.mark.parametrize(
+    ("seen", "verdict"),
+    [
+        ({}, "ok"),
+        ({"polls": 1}, "ok"),
+        ({"throttle_reasons": ["software thermal"]}, "ok"),
+        ({"polls": 400}, "fault"),
+        ({"clock_mhz": 495}, "fault"),
+        ({"temperature_c": 90}, "fault"),
+    ],
+)
+def test_a_throttle_bit_is_a_fault_only_if_it_lasted_or_did_harm(seen, verdict):
+    conditions = CONDITIONS | {"throttle_reasons": ["hardware slowdown"]} | seen
+    assert verdicts(examined(changes={"sustained": {"conditions": conditions}}))["throttling"] == verdict
+
+
+def test_a_throttle_bit_that_every_check_saw_is_a_fault():
+    assert faults(examined(conditions={"throttle_reasons": ["power brake"]})).keys() == {"throttling"}
+
+
+@pytest.mark.parametrize(
+    ("card", "check", "verdict"),
+    [
+        ({"lifetime_uncorrected_errors": 2}, "lifetime ECC errors", "low"),
+        ({"lifetime_uncorrected_errors": 0, "lifetime_corrected_errors": 9}, "lifetime ECC errors", "measured"),
+        ({"retired_pages": 3}, "retired pages", "ok"),
+        ({"retired_pages": 60}, "retired pages", "fault"),
+        ({"retired_pages": 1, "retirement_pending": True}, "retired pages", "fault"),
+        ({"repair_pending": False}, "repairs", "ok"),
+        ({"repair_pending": True}, "repairs", "fault"),
+        ({"unrepairable": True}, "repairs", "fault"),
+    ],
+)
+def test_what_outlasts_a_reload_of_the_driver_is_judged(card, check, verdict):
+    assert verdicts(examined(card=card))[check] == verdict
+
+
+def test_github_benchmark_gets_each_cards_times():
+    runs = {"cuda:0": examined(), "cuda:1": examined(rates={"memory": 1500})}
+    times = {entry["name"]: entry["value"] for entry in json.loads(as_github_benchmark(health_page(runs)))}
+    assert len(times) == 2 * len(runs["cuda:0"].cases)
+    assert times["cuda:1 time of memory"] == pytest.approx(2 * times["cuda:0 time of memory"])
