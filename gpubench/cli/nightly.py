@@ -29,7 +29,7 @@ def nightly(
     selection: SelectionFlags,
     tiles: TileFlags,
     timing: TimingFlags,
-    step: o.Step = False,
+    step: o.Step = None,
     labels: LabelFlags,
     remote: ClusterFlags,
 ) -> None:

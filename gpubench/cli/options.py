@@ -73,7 +73,9 @@ Retune = Annotated[bool, Option("--retune", help="Forget the cached trials and c
 TilesFrom = Annotated[Path | None, _option("--tiles-from", "RESULT", "Use that run's winning tiles, untuned.")]
 NoFlush = Annotated[bool, Option("--no-flush", help="Time with a warm L2 cache.")]
 Energy = Annotated[bool, Option("--energy", help="Also measure joules, which adds about 3 s a case.")]
-Step = Annotated[bool, Option("--step", help="Also time the whole forward and backward pass as one launch.")]
+Step = Annotated[
+    bool | None, _option("--step/--no-step", "", "Also time the whole step as one launch; by default, for a model.")
+]
 Full = Annotated[bool, Option("--full", help="List every row, where a long table would be cut.")]
 Force = Annotated[bool, Option("--force", help="Replace a file that exists.")]
 Timeout = Annotated[

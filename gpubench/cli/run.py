@@ -19,7 +19,7 @@ def run(
     selection: SelectionFlags,
     tiles: TileFlags,
     timing: TimingFlags,
-    step: o.Step = False,
+    step: o.Step = None,
     labels: LabelFlags,
     out: o.ResultOut = None,
     format_: o.Format = None,

@@ -5,7 +5,7 @@ import platform
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from gpubench.errors import InputError
 from gpubench.threads import core_count, spans, thread_map
 
 _ALIGNMENT = 4096
+_USUAL_CACHE_BYTES = 64 << 20  # where the system does not say
 _PART_BYTES = 1 << 24  # that a thread fills or digests at once
 
 
@@ -51,6 +52,17 @@ def _model_name() -> str:
     except (OSError, subprocess.SubprocessError):
         pass
     return platform.processor() or platform.machine()
+
+
+@cache
+def last_level_cache_bytes() -> int:
+    """The host's second and third levels of cache, over all its cores."""
+    caches = {}
+    for folder in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index[23]"):
+        with suppress(OSError, ValueError):
+            cores, kilobytes = ((folder / name).read_text().strip() for name in ("shared_cpu_list", "size"))
+            caches[folder.name, cores] = 1024 * int(kilobytes.removesuffix("K"))
+    return sum(caches.values()) or _USUAL_CACHE_BYTES
 
 
 def describe() -> DeviceInfo:

@@ -16,7 +16,6 @@ from gpubench.runner import Progress, run
 from gpubench.runner.doctor import find_devices
 from gpubench.runner.options import Options, Place
 from gpubench.suite import Suite, expand, load_suite
-from gpubench.suite.chain import chains_of
 
 
 class State(NamedTuple):
@@ -87,9 +86,7 @@ def prepared(source: Suite | Place, options: dict[str, Any]) -> Suite:
     checked = Options(**on_one)
     load_plugins(checked.plugins)
     suite = source if isinstance(source, Suite) else load_suite(source)
-    entries = expand(suite, checked.selection)
-    if checked.step:
-        chains_of(suite, entries, "--step")
+    expand(suite, checked.selection)
     if checked.tiles_from:
         read_run(checked.tiles_from)
     folder = Path(checked.out or "results")

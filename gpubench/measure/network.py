@@ -1,17 +1,18 @@
-"""A whole network on the device: each layer reads what its neighbour writes, and one launch runs them all."""
+"""A chain's step as one launch: each layer reads what its neighbour writes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from gpubench.backends import Kernel, Launch, Tile
+from gpubench.backends import Kernel, Tile
 from gpubench.devices import Device
 from gpubench.measure.buffers import Buffer, TensorBuffer
 from gpubench.measure.check import bounds_for, check
 from gpubench.measure.data import chained_data, seeded
 from gpubench.measure.evaluation import host_bytes
 from gpubench.measure.layout import batch_last_shape
+from gpubench.measure.step import as_one_launch
 from gpubench.measure.timing import Timer
 
 # A layer's place in the network, and one of its passes.
@@ -28,6 +29,12 @@ def _slot(place: int, kernel: Kernel, name: str) -> tuple[int, str]:
         ports.output_gradient: (place + 1, "gradient"),
     }
     return between_layers.get(name, (place, f"own {name}"))
+
+
+def can_link(kernel: Kernel) -> bool:
+    """Whether it can read a neighbour's buffer, and be checked on what it found there."""
+    is_plain = not (kernel.constant or kernel.inexact or kernel.recomputes_forward or kernel.case.updated)
+    return kernel.batch_last and is_plain and not kernel.case.scales
 
 
 def network_bytes(links: Sequence[Link], device: Device) -> int:
@@ -57,7 +64,7 @@ class Network:
 
         run(device.stream)
         device.synchronize()
-        self.timer = Timer(device, Launch(run), flush)
+        self.timer = Timer(device, as_one_launch(self._launches, run), flush)
 
     def _arrays(self, place: int, kernel: Kernel) -> dict[str, Any]:
         case, arrays = kernel.case, {"workspace": self._workspace.array}
@@ -73,16 +80,17 @@ class Network:
             arrays[name] = self._buffers[_slot(place, kernel, name)].array.reshape(batch_last_shape(tensor))
         return arrays
 
-    def failures(self) -> Iterator[str | None]:
-        """Replays the step on poisoned outputs, and checks each link on the inputs that it got."""
+    def poison(self) -> None:
         for buffer in self._written:
             buffer.poison()
-        self.timer.replay()
+
+    def failures(self) -> Iterator[tuple[Kernel, str | None]]:
+        """Checks what the latest replay left, each link on the inputs that it got."""
         for (place, kernel, _), launch in zip(self._links, self._launches, strict=True):
             if launch.collect:
                 launch.collect()
             self._device.synchronize()
-            yield self._failure(place, kernel)
+            yield kernel, self._failure(place, kernel)
 
     def _failure(self, place: int, kernel: Kernel) -> str | None:
         case, tensors = kernel.case, kernel.case.op.tensors()

@@ -170,6 +170,8 @@ class StepResult(Record):
     median_ms: Milliseconds | None = None
     samples_ms: list[Milliseconds] = Field(default_factory=list)
     parts_ms: Milliseconds | None = None  # the sum of its cases' own times
+    launches: dict[str, int] = Field(default_factory=dict)  # of its cases, by backend and plugin's kernel
+    own_buffers: bool = False  # its layers did not read each other's outputs
     flags: list[str] = Field(default_factory=list)
 
 

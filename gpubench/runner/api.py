@@ -26,7 +26,7 @@ from gpubench.runner.recorder import Recorder
 from gpubench.runner.steps import time_module, time_steps
 from gpubench.runner.timed import TimedRun
 from gpubench.suite import Entry, Suite, expand, load_suite
-from gpubench.suite.chain import chains_of
+from gpubench.suite.order import chains_of
 from gpubench.suite.selection import batch_doubt
 from gpubench.threads import core_count
 from gpubench.tuning.effort import Effort
@@ -124,10 +124,11 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
         warn(f"{doubt}.")
     if options.chains if timed else options.step:
         raise InputError("chain and images are options of verify, and step is one of run")
-    networks = []
-    if options.chains or options.step:
-        networks = chains_of(suite, entries, "--step" if timed else "--chain")
-        entries = entries if timed else list(dict.fromkeys(entry for network in networks for _, entry in network))
+    if options.step and not any(entry.repeat and entry.variant_of is None for entry in entries):
+        raise InputError(f"{suite.source}: --step: none of the selected layers is part of the step")
+    networks = chains_of(suite, entries) if options.chains else []
+    if networks:
+        entries = list(dict.fromkeys(entry for network in networks for _, entry in network))
     images = load_images(Path(options.images), entries, warn) if options.images else None
     earlier = EarlierTiles(read_run(options.tiles_from)) if options.tiles_from else None
     if options.out:
@@ -145,7 +146,8 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
         try:
             if timed:
                 TimedRun(context, effort, options.sampling, options.flush).run()
-                time_steps(context, networks, options.sampling)
+                if options.measures_step(suite):
+                    time_steps(context, options.sampling, each_backend=bool(options.step))
                 time_module(context, suite, options.selection, options.sampling)
             elif options.chains:
                 CheckedRun(context, options.checking).chains(networks, images)

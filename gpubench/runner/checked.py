@@ -15,7 +15,7 @@ from gpubench.runner.job_result import JobResult
 from gpubench.runner.options import Checking
 from gpubench.runner.tuner.lab import start_builds
 from gpubench.suite import Entry
-from gpubench.suite.chain import OrderedCases
+from gpubench.suite.order import OrderedCases
 from gpubench.threads import spans
 from gpubench.worker import Failed, Job, Passed, Skipped
 from gpubench.worker.replies import Plan

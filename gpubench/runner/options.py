@@ -9,16 +9,14 @@ from pathlib import Path
 from gpubench.backends import BACKENDS
 from gpubench.devices import parse_device
 from gpubench.errors import InputError, suggest
-from gpubench.suite import Selection
+from gpubench.suite import Selection, Suite
 from gpubench.tuning.effort import DEFAULT_TRIALS, PROFILES, Effort
 from gpubench.worker.requests import Sampling
 from gpubench.worker.supervisor import DEFAULT_TIMEOUT_S
 
-__all__ = ["DEFAULT_BUDGET_S", "DEFAULT_TIMEOUT_S", "DEFAULT_TRIALS", "Checking", "Labels", "Options", "Place"]
+__all__ = ["Checking", "Labels", "Options", "Place"]
 
 Place = str | os.PathLike[str]
-
-DEFAULT_BUDGET_S = {kind: profile.budget_s for kind, profile in PROFILES.items()}  # released, so programs may read it
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Options:
     all_tiles: bool = False
     chain: bool = False
     images: Place | None = None
-    step: bool = False
+    step: bool | None = None  # by default, if the suite is a model
     seconds: float = Sampling.seconds
 
     def __post_init__(self) -> None:
@@ -97,8 +95,6 @@ class Options:
                 raise InputError(f"--{name}: must be a finite number, at least {least}; got {value}")
         if self.all_tiles and self.chains:
             raise InputError("--all-tiles cannot be combined with --chain or --images, which run one tile a case")
-        if self.step and self.vendor_only:
-            raise InputError("--step times gpubench's own kernels, so it cannot be combined with --vendor-only")
         if self.retune and not self.tunes:
             raise InputError("--retune contradicts --no-tune and --tiles-from")
 
@@ -121,6 +117,9 @@ class Options:
     def effort(self, device_kind: str, suite_trials: int | None) -> Effort:
         trials = self.trials or suite_trials or DEFAULT_TRIALS
         return Effort(PROFILES[device_kind], self.tunes, trials, self.budget, self.seed, self.retune)
+
+    def measures_step(self, suite: Suite) -> bool:
+        return suite.is_model and not self.layers if self.step is None else self.step
 
     @property
     def chains(self) -> bool:

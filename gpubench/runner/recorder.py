@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from gpubench.ops import Case
 from gpubench.results import CaseResult, Run, write_run
 from gpubench.results.destination import Content, require_room
 from gpubench.results.format import Machine, StepResult, SuiteRecord, case_facts
@@ -77,9 +76,9 @@ class Recorder:
             self._save()
         return result
 
-    def add_step(self, backend: str, first: Case, outcome: Passed | Failed | Skipped, parts_ms: float | None) -> None:
-        facts = {"backend": backend, "dtype": first.dtype, "batch": first.op.batch, "parts_ms": parts_ms}
+    def add_step(self, outcome: Passed | Failed | Skipped, **facts: Any) -> None:
         self.run.steps.append(StepResult.model_validate(facts | _fields(outcome, StepResult)))
+        self._save()
 
     def flag_again(self) -> None:
         """Works out every case's flags again, after the ceilings have changed."""

@@ -4,35 +4,27 @@ from gpubench.results.format import MODULE
 from gpubench.results.frames import VENDOR
 from gpubench.results.weights import step_weights
 from gpubench.runner.context import Context
-from gpubench.suite import Selection, Suite
-from gpubench.suite.chain import OrderedCases
+from gpubench.suite import Entry, Selection, Suite
+from gpubench.suite.order import step_order
 from gpubench.worker import Failed, Measured, Skipped
-from gpubench.worker.requests import Sampling, TimeModule, TimeStep
+from gpubench.worker.requests import Sampling, TimeModule, TimeStep, Winner
 from gpubench.worker.supervisor import attempt
 
 
-def time_steps(context: Context, networks: list[OrderedCases], sampling: Sampling) -> None:
-    for network in networks:
-        for backend in context.backends:
-            context.progress.working(f"the whole step on {backend}", None)
-            context.recorder.add_step(backend, network[0][1].case, *_step(context, network, backend, sampling))
-
-
-def _step(
-    context: Context, network: OrderedCases, backend: str, sampling: Sampling
-) -> tuple[Measured | Failed | Skipped, float | None]:
-    """Its outcome, and the sum of its cases' own times."""
-    if backend == VENDOR:
-        return Skipped("PyTorch allocates its own outputs, so its passes share no buffers"), None
-    own = {
-        entry: (job, result)
-        for (entry, job), result in zip(context.jobs, context.recorder.run.cases, strict=True)
-        if (job.backend, job.kernel, result.status) == (backend, "builtin", "ok")
-    }
-    if missing := [entry for _, entry in network if entry not in own]:
-        return Skipped(f"{missing[0].layer} {missing[0].case.pass_} has no builtin kernel that passed"), None
-    links = tuple((place, own[entry][0], own[entry][1].tile or {}) for place, entry in network)
-    return attempt(context.worker, TimeStep(links, sampling)), sum(own[entry][1].median_ms or 0 for _, entry in network)
+def time_steps(context: Context, sampling: Sampling, each_backend: bool) -> None:
+    groups: dict[tuple[str, int, str], dict[Entry, Winner]] = {}
+    for (entry, job), case in zip(context.jobs, context.recorder.run.cases, strict=True):
+        if case.median_ms and entry.repeat and not entry.variant_of and job.kernel == "builtin":
+            winner = Winner(job, case.tile or {}, bool(case.check and case.check.inexact), case.median_ms)
+            groups.setdefault((case.dtype, case.batch, job.backend), {})[entry] = winner
+    for (dtype, batch, backend), winners in groups.items():
+        context.progress.working(f"the whole step on {backend}", None)
+        ordered, is_chain = step_order(list(winners))
+        order = tuple(winners[entry] for _, entry in ordered)
+        places = tuple(place for place, _ in ordered) if is_chain else None
+        outcome = attempt(context.worker, TimeStep(order, places, sampling))
+        parts_ms = sum(one.median_ms for one in order)
+        context.recorder.add_step(outcome, backend=backend, dtype=dtype, batch=batch, parts_ms=parts_ms)
 
 
 def time_module(context: Context, suite: Suite, selection: Selection, sampling: Sampling) -> None:
@@ -56,4 +48,5 @@ def time_module(context: Context, suite: Suite, selection: Selection, sampling: 
         if all(case.median_ms for case, _ in parts)
         else None
     )
-    context.recorder.add_step(MODULE, first.case, outcome, parts_ms or None)
+    dtype, batch = first.case.dtype, first.case.op.batch
+    context.recorder.add_step(outcome, backend=MODULE, dtype=dtype, batch=batch, parts_ms=parts_ms or None)

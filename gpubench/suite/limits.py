@@ -4,6 +4,7 @@ from gpubench.ops import Op
 
 FILE_BYTES = 4_000_000
 LAYERS = 10_000
+STEP_LAYERS = 50_000  # with their repeats
 CASES = 100_000
 LISTED_VALUES = 1_000
 SEARCH_SPACE = 200_000

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from gpubench.backends.kernel import Declined
 from gpubench.backends.probe import ProbeKernel
-from gpubench.devices import Device
 from gpubench.errors import MachineError
 from gpubench.measure.audit import Audit, Checked, kernel_bounds
 from gpubench.measure.bench import Bench, BoundTile
@@ -15,15 +14,13 @@ from gpubench.measure.chain import Chain
 from gpubench.measure.dump import write_dump
 from gpubench.measure.energy import joules_per_launch
 from gpubench.measure.flags import timing_flags
-from gpubench.measure.network import Network, network_bytes
-from gpubench.measure.stopping import FINAL, LONG_TRIAL_S, RACE, RIVAL, TRIAL, WARM_UP_S, Stopping
-from gpubench.measure.timing import Timer, measure
+from gpubench.measure.stopping import LONG_TRIAL_S, RACE, RIVAL, TRIAL, WARM_UP_S
+from gpubench.measure.timing import measure
 from gpubench.results.format import Baseline, Check, Timing, Trial, Usage
 from gpubench.threads import thread_map
-from gpubench.units import size_text
 from gpubench.worker.probing import check_probe, time_probe
-from gpubench.worker.replies import Failed, Measured, Passed, Skipped
-from gpubench.worker.requests import Compile, Confirm, Race, Sampling, TimeModule, TimeStep, TryTile, Verify, VerifyLink
+from gpubench.worker.replies import Failed, Measured, Passed
+from gpubench.worker.requests import Compile, Confirm, Race, TryTile, Verify, VerifyLink
 from gpubench.worker.workbench import Workbench
 
 
@@ -111,7 +108,7 @@ def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
     bound = [audit.bound, *([bench.bind(request.rival)] if request.rival is not None else [])]
     monitor = device.monitor()
     with device.named_range(f"{label} timing"):
-        stopping = _stopping(device, request.sampling)
+        stopping = request.sampling.stopping(device.info.kind)
         timers, warm_up_s = [one.timer for one in bound], _warm_up_s(workbench, bound)
         series, *rivals = measure(timers, stopping, warm_up_s, monitor.poll, RIVAL)
     paired = len(rivals[0].samples_ms) if rivals else 0
@@ -139,53 +136,10 @@ def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
     )
 
 
-def time_step(workbench: Workbench, request: TimeStep) -> Measured | Failed | Skipped:
-    workbench.clear()
-    device, links = workbench.device, [(place, workbench.kernel(job), tile) for place, job, tile in request.links]
-    if apart := [kernel.case.op.name for _, kernel, _ in links if not kernel.batch_last]:
-        return Skipped(f"{apart[0]} keeps PyTorch's layout, so it cannot share buffers with batch-last layers")
-    if (needed := network_bytes(links, device)) > device.free_bytes():
-        return Skipped(f"all of its layers together need {size_text(needed)}; use a smaller --batch")
-    network, monitor = Network(device, links, workbench.flush), device.monitor()
-    with device.named_range("step timing"):
-        (series,) = measure([network.timer], _stopping(device, request.sampling), WARM_UP_S, monitor.poll)
-    flags = timing_flags(series, monitor.conditions(), device.info)
-    for (_, job, _), failure in zip(request.links, network.failures(), strict=True):
-        if failure:
-            return Failed("wrong", f"{job.label}: {failure}")
-    timing = Timing(method=network.timer.method, flush=workbench.flush)
-    return Measured(timing=timing, median_ms=series.median_ms, samples_ms=series.samples_ms, flags=flags)
-
-
-def time_module(workbench: Workbench, request: TimeModule) -> Measured | Failed | Skipped:
-    from gpubench.backends.torch.modules import ModuleKernel
-
-    workbench.clear()
-    device = workbench.device
-    kernel = ModuleKernel(request.case, device.info)
-    if reason := kernel.unsupported():
-        return Skipped(reason)
-    launch, results = kernel.launch_of(request.source, request.trains)
-    launch(device.stream)
-    timer, monitor = Timer(device, launch, workbench.flush), device.monitor()
-    (series,) = measure([timer], _stopping(device, request.sampling), WARM_UP_S, monitor.poll)
-    if any(bool(result.isnan().any()) for result in results):
-        return Failed("wrong", "its output has NaNs")
-    timing, flags = (
-        Timing(method=timer.method, flush=workbench.flush),
-        timing_flags(series, monitor.conditions(), device.info),
-    )
-    return Measured(timing=timing, median_ms=series.median_ms, samples_ms=series.samples_ms, flags=flags)
-
-
 def _warm_up_s(workbench: Workbench, bound: list[BoundTile]) -> float:
     """A GPU's clock falls while the host prepares. A CPU is as warm as the launches that it has just done."""
     done_s = sum(one.first_launch_s for one in bound) if workbench.device.info.kind == "cpu" else 0
     return max(WARM_UP_S - done_s, 0)
-
-
-def _stopping(device: Device, sampling: Sampling) -> Stopping:
-    return Stopping(sampling.samples, sampling.samples) if sampling.samples else FINAL[device.info.kind]
 
 
 def _dump(bench: Bench, path: Path | None) -> None:

@@ -80,6 +80,7 @@ class Measured(Passed):
     energy_j: float | None = None
     tile_fill: float | None = None
     examination: Examination | None = None
+    own_buffers: bool = False  # of a step whose layers did not read each other's outputs
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpubench.backends import Tile
 from gpubench.devices import DeviceInfo
+from gpubench.measure.stopping import FINAL, Stopping
 from gpubench.ops import Case
 from gpubench.plugin.loading import Version
 from gpubench.results.format import Trial
@@ -36,10 +37,18 @@ class Sampling:
     energy: bool = False
     seconds: float = 20.0  # of a sustained product
 
+    def stopping(self, device_kind: str) -> Stopping:
+        return Stopping(self.samples, self.samples) if self.samples else FINAL[device_kind]
+
 
 class Request(Generic[Reply]):
     # A short --timeout is meant for one kernel, not for loading libraries or compiling.
     is_setup: ClassVar[bool] = False
+
+    @property
+    def expected_s(self) -> float:
+        """What its launches are known to take, which a deadline allows for."""
+        return 0.0
 
 
 @dataclass(frozen=True)
@@ -165,12 +174,27 @@ class VerifyLink(Request[Passed | Failed | Skipped]):
 
 
 @dataclass(frozen=True)
+class Winner:
+    """A job as it passed on its own."""
+
+    job: Job
+    tile: Tile = field(hash=False)
+    inexact: bool  # it was held to the wider bounds
+    median_ms: float
+
+
+@dataclass(frozen=True)
 class TimeStep(Request[Measured | Failed | Skipped]):
-    """Times jobs as one launch on shared buffers, and then checks what that launch left."""
+    """Times jobs as one launch, and then checks what that launch left."""
 
     is_setup = True
-    links: tuple[tuple[int, Job, Tile], ...]  # each with its layer's place in the network
+    order: tuple[Winner, ...]  # once for each launch
+    places: tuple[int, ...] | None  # if the layers are a chain: the place in it of each launch's layer
     sampling: Sampling
+
+    @property
+    def expected_s(self) -> float:
+        return sum(one.median_ms for one in self.order) / 1e3 * (self.sampling.samples or 1)
 
 
 @dataclass(frozen=True)

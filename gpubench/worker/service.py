@@ -11,7 +11,7 @@ from gpubench.devices import DeviceInfo, list_devices
 from gpubench.measure.ceilings import measure_ceilings, measure_floors
 from gpubench.measure.chain import Chain
 from gpubench.results.format import Trial
-from gpubench.worker import measuring, planning
+from gpubench.worker import measuring, planning, stepping
 from gpubench.worker import requests as ask
 from gpubench.worker.replies import (
     Candidates,
@@ -116,8 +116,8 @@ class Service:
 
     @answer.register
     def _step(self, request: ask.TimeStep) -> Measured | Failed | Skipped:
-        return measuring.time_step(self._workbench, request)
+        return _unless_declined(lambda: stepping.time_step(self._workbench, request))
 
     @answer.register
     def _module(self, request: ask.TimeModule) -> Measured | Failed | Skipped:
-        return measuring.time_module(self._workbench, request)
+        return stepping.time_module(self._workbench, request)

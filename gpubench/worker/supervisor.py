@@ -22,6 +22,7 @@ from gpubench.worker.replies import Answered, Failed, Hello, Message, Raised, Re
 from gpubench.worker.requests import Open, Reply, Request
 
 DEFAULT_TIMEOUT_S = 900.0
+_LEEWAY = 10  # times what a request's launches are known to take
 
 
 class WorkerFailure(Exception):
@@ -124,7 +125,7 @@ class Supervisor:
         with suppress(OSError):  # a dead worker is reported through its messages
             self._process.stdin.write(pickle.dumps(request))
             self._process.stdin.flush()
-        timeout_s = self._setup_timeout_s if request.is_setup else self._timeout_s
+        timeout_s = (self._setup_timeout_s if request.is_setup else self._timeout_s) + _LEEWAY * request.expected_s
         try:
             ending = self._await(min(timeout_s, patience_s or timeout_s))
         except queue.Empty:

@@ -74,6 +74,18 @@ class Workbench:
             self._reference, self._open = last, (job, Bench(self.device, kernel, last, self.flush))
         return self._open[1]
 
+    def reference(self, kernel: Kernel) -> Reference:
+        """A reference of the caller's own, which shares what earlier ones have kept."""
+        whole_layer = self._true_outputs or kernel.recomputes_forward
+        return Reference(kernel.case, whole_layer, None, self._shelf, self._ledger, self._reference_work)
+
+    def free_device(self) -> None:
+        """Gives back the device's memory. A host with memory of its own keeps its references."""
+        if self.device.shares_host_memory:
+            self.clear()
+        self._close()
+        self._reference = None
+
     def end_screening(self, case: Case) -> None:
         """A CPU's shelf holds slices, which nothing needs again once cases run at full size."""
         if self.device.info.kind == "cpu":

@@ -91,9 +91,10 @@ def test_a_chain_stops_at_a_kernel_that_is_wrong(cli):
     assert [row["status"] for row in rows[:6]] == ["ok", "ok", "ok", "wrong", "skipped", "skipped"]
 
 
-@pytest.mark.parametrize("command", [("verify", "--chain"), ("run", "--step")])
-def test_layers_that_are_no_chain_are_refused_before_any_work(cli, command):
-    assert "gru1 gives a sequence of 43 features, but dense2 takes" in cli(*command, "gru-ctc", code=2).stderr
+def test_layers_that_are_no_chain_are_refused_before_any_work(cli):
+    assert (
+        "gru1 gives a sequence of 43 features, but dense2 takes" in cli("verify", "--chain", "gru-ctc", code=2).stderr
+    )
 
 
 @pytest.mark.parametrize(

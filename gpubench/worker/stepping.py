@@ -1,0 +1,100 @@
+"""In the worker: the requests that time a whole step, a suite's or a PyTorch module's."""
+
+import gc
+from dataclasses import replace
+from functools import partial
+
+from gpubench.backends import Kernel
+from gpubench.measure.audit import kernel_bounds
+from gpubench.measure.evaluation import host_bytes
+from gpubench.measure.flags import timing_flags
+from gpubench.measure.network import Network, can_link, network_bytes
+from gpubench.measure.step import Part, Step, step_bytes
+from gpubench.measure.stopping import WARM_UP_S, Stopping
+from gpubench.measure.timing import Timer, measure
+from gpubench.results.format import Timing
+from gpubench.units import size_text
+from gpubench.worker.replies import Failed, Measured, Skipped
+from gpubench.worker.requests import TimeModule, TimeStep, Winner
+from gpubench.worker.workbench import Workbench
+
+# A step so long that its usual samples would outlast this gets fewer. Each is already a sum of many launches.
+_SAMPLING_S = 30
+
+
+def time_step(workbench: Workbench, request: TimeStep) -> Measured | Failed | Skipped:
+    workbench.free_device()
+    kernels = {one: workbench.kernel(one.job) for one in dict.fromkeys(request.order)}
+    try:
+        return _time_step(workbench, request, kernels)
+    finally:
+        gc.collect()
+        for kernel in kernels.values():
+            kernel.release()
+
+
+def _time_step(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Kernel]) -> Measured | Failed | Skipped:
+    step = _chain(workbench, request, kernels) or _on_own_buffers(workbench, request, kernels)
+    if isinstance(step, Skipped):
+        return step
+    stopping, warm_up_s = request.sampling.stopping(workbench.device.info.kind), WARM_UP_S
+    if not request.sampling.samples and stopping.least * request.expected_s > _SAMPLING_S:
+        stopping, warm_up_s = replace(stopping, least=max(1, int(_SAMPLING_S / request.expected_s))), 0
+    step.poison()
+    measured = _measured(workbench, step.timer, stopping, warm_up_s)
+    labels = {kernel: one.job.label for one, kernel in kernels.items()}
+    for kernel, failure in step.failures():
+        if failure:
+            return Failed("wrong", f"{labels[kernel]}: {failure}")
+    return replace(measured, own_buffers=isinstance(step, Step))
+
+
+def _chain(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Kernel]) -> Network | None:
+    """The layers on each other's buffers, if they are a chain, their kernels can share them, and they all fit."""
+    if request.places is None or not all(map(can_link, kernels.values())):
+        return None
+    device = workbench.device
+    links = [(place, kernels[one], one.tile) for place, one in zip(request.places, request.order, strict=True)]
+    return Network(device, links, workbench.flush) if network_bytes(links, device) <= device.free_bytes() else None
+
+
+def _on_own_buffers(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Kernel]) -> Step | Skipped:
+    device = workbench.device
+    parts = {
+        one: Part(kernel, one.tile, kernel_bounds(kernel, one.inexact), partial(workbench.reference, kernel))
+        for one, kernel in kernels.items()
+    }
+    order = [parts[one] for one in request.order]
+    checking = max(host_bytes(kernel.case) for kernel in kernels.values()) if device.shares_host_memory else 0
+    if (needed := step_bytes(order, device) + checking) > (free := device.free_bytes()):
+        return Skipped(
+            f"its cases together need {size_text(needed)}, but {size_text(free)} is free; use a smaller --batch"
+        )
+    return Step(device, order, workbench.flush)
+
+
+def time_module(workbench: Workbench, request: TimeModule) -> Measured | Failed | Skipped:
+    from gpubench.backends.torch.modules import ModuleKernel
+
+    workbench.clear()
+    device = workbench.device
+    kernel = ModuleKernel(request.case, device.info)
+    if reason := kernel.unsupported():
+        return Skipped(reason)
+    launch, results = kernel.launch_of(request.source, request.trains)
+    launch(device.stream)
+    timer = Timer(device, launch, workbench.flush)
+    measured = _measured(workbench, timer, request.sampling.stopping(device.info.kind), WARM_UP_S)
+    return Failed("wrong", "its output has NaNs") if any(bool(one.isnan().any()) for one in results) else measured
+
+
+def _measured(workbench: Workbench, timer: Timer, stopping: Stopping, warm_up_s: float) -> Measured:
+    device, monitor = workbench.device, workbench.device.monitor()
+    with device.named_range("step timing"):
+        (series,) = measure([timer], stopping, warm_up_s, monitor.poll)
+    return Measured(
+        timing=Timing(method=timer.method, flush=workbench.flush),
+        median_ms=series.median_ms,
+        samples_ms=series.samples_ms,
+        flags=timing_flags(series, monitor.conditions(), device.info),
+    )
