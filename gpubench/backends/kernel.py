@@ -4,6 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -86,6 +87,8 @@ class Kernel(ABC):
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         self.case = case
         self.device = device
+        # For compiling that has to happen in `bind`: the time spent inside it does not count towards a hang.
+        self.off_the_clock: Callable[[], AbstractContextManager[object]] = nullcontext
 
     @property
     def inputs(self) -> dict[str, Tensor]:

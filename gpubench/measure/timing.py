@@ -36,7 +36,7 @@ class Timer:
         self._device, self._flush, self._restore = device, flush, restore
         graph = (launch.record or device.capture)(launch) if launch.capturable else None
         self.replay: Replay = graph or (lambda: launch(device.stream))
-        self.method = "clock" if device.info.kind == "cpu" else "graph" if graph else "launch"
+        self.method = "graph" if graph else "clock" if device.info.kind == "cpu" else "launch"
         self._delay_ms = _GRAPH_DELAY_MS if graph else _LAUNCH_DELAY_MS
 
     def sample(self, series: Samples) -> None:

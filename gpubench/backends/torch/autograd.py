@@ -2,17 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from gpubench.backends import Tile
 from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Tensor
 
 
+def graph_of(result: Any) -> Any:
+    """What `autograd.grad` needs of a result, without its memory. The view's node owns the rest of the graph."""
+    return get_gradient_edge(result.view_as(result))
+
+
 class AutogradKernel(TorchKernel):
-    dtypes = ("float32",)
+    dtypes: ClassVar[tuple[str, ...]] = ("float32",)
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -24,21 +30,21 @@ class AutogradKernel(TorchKernel):
         return {name: tensor for name, tensor in self.case.outputs.items() if not tensor.internal}
 
     @abstractmethod
-    def layer(self, tile: Tile, inputs: Tensors, learns: bool) -> tuple[Callable[[Any], Any], list[Any]]:
+    def layer(self, tile: Tile, tensors: Tensors, learns: bool) -> tuple[Callable[[Any], Any], list[Any]]:
         """The function from x to y, and its parameters, which need gradients if it `learns`."""
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
-        x = inputs["x"].detach().requires_grad_()
-        forward, parameters = self.layer(tile, inputs, self.case.pass_ != "gradient")
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
+        x = tensors["x"].detach().requires_grad_()
+        forward, parameters = self.layer(tile, tensors, self.case.pass_ != "gradient")
         if self.case.pass_ == "forward":
             return lambda: (forward(x).detach(),)
-        y = forward(x)
+        y = [graph_of(forward(x))]
         if self.case.pass_ == "gradient":
-            return lambda: tuple(torch.autograd.grad(y, x, inputs["dy"], retain_graph=True))
+            return lambda: tuple(torch.autograd.grad(y, x, tensors["dy"], retain_graph=True))
         outputs = len(self.outputs)
 
         def backward() -> tuple[Any, ...]:
-            gradients = torch.autograd.grad(y, [*parameters, x], inputs["dy"], retain_graph=True)[:-1]
+            gradients = torch.autograd.grad(y, [*parameters, x], tensors["dy"], retain_graph=True)[:-1]
             return tuple(gradients[index::outputs] for index in range(outputs))
 
         return backward

@@ -10,6 +10,8 @@ import torch
 
 from gpubench.backends import Tile
 from gpubench.backends.kernel import Declined
+from gpubench.backends.torch.autograd import graph_of
+from gpubench.backends.torch.compiled import configure_compiler
 from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 from gpubench.ops import Tensor
 
@@ -56,28 +58,40 @@ class FunctionKernel(TorchKernel):
             return f"autograd cannot give {' and '.join(self.outputs)} from {', '.join(self.inputs)}"
         return super().unsupported()
 
+    @property
+    def prepares(self) -> bool:
+        return self.case.pass_ != "forward"
+
+    def form(self, tile: Tile, formula: Callable[..., Any]) -> Callable[..., Any]:
+        """The function as the tile runs it."""
+        return formula
+
     def release(self) -> None:
-        if "torch._dynamo" in sys.modules:  # or past its eighth shape, torch.compile would quietly stop compiling
+        if "torch._dynamo" in sys.modules:  # or torch.compile would serve later cases with code for any shape
             torch.compiler.reset()
         super().release()
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
-        operands = {name: inputs[name] for name in self.case.op.reads("forward")}
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
+        if "torch._dynamo" in sys.modules:
+            configure_compiler()
+        operands = {name: tensors[name] for name in self.case.op.reads("forward")}
         if self.case.pass_ == "forward":
-            call = self._call(tile, operands)
+            call = self.call(tile, operands)
             return lambda: self._as_results(call())
         learning = {name[1:]: operands[name[1:]].detach().requires_grad_() for name in self.outputs}
-        if "torch._functorch.config" in sys.modules:  # a compiled backward pass that frees its buffers runs only once
-            sys.modules["torch._functorch.config"].donated_buffer = False  # type: ignore[attr-defined]
-        returned = self._as_results(self._call(tile, operands | learning)())
-        results = [result for name, result in zip(self._results, returned, strict=True) if f"d{name}" in inputs]
+        returned = self._as_results(self.call(tile, operands | learning)())
+        results = [result for name, result in zip(self._results, returned, strict=True) if f"d{name}" in tensors]
         if not all(result.requires_grad for result in results):
             raise Declined("the function has no autograd, so only its forward pass runs")
-        sources, arriving = list(learning.values()), [inputs[name] for name in self._arriving]
-        return lambda: torch.autograd.grad(results, sources, arriving, retain_graph=True, materialize_grads=True)
+        sources, arriving = list(learning.values()), [tensors[name] for name in self._arriving]
+        graphs = list(map(graph_of, results))
+        return lambda: torch.autograd.grad(graphs, sources, arriving, retain_graph=True, materialize_grads=True)
 
-    def _call(self, tile: Tile, operands: Tensors) -> Callable[[], Any]:
-        """Tensors go by their names, or else in order. A parameter may also name a field, a tile's value or `op`."""
+    def call(self, tile: Tile, operands: Tensors) -> Callable[[], Any]:
+        """The function with its arguments.
+
+        Tensors go by their names, or else in order. A parameter may also name a field, a tile's value or `op`.
+        """
         op, function = self.case.op, type(self).function
         if self.takes_op:
             return lambda: function(op, **operands)
@@ -111,6 +125,7 @@ class FunctionKernel(TorchKernel):
                 by_name[name] = value
         if unclaimed:
             raise TypeError(f"{self._place}: it takes too few tensors. {self._form(operands)}")
+        function = self.form(tile, function)
         return lambda: function(*in_order, **by_name)
 
     @cached_property

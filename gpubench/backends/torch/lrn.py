@@ -6,28 +6,31 @@ import torch
 import torch.nn.functional as functional
 
 from gpubench.backends import Tile
-from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
+from gpubench.backends.torch.autograd import graph_of
+from gpubench.backends.torch.compiled import Fusable
+from gpubench.backends.torch.vendor import PassFunction, Tensors
 from gpubench.ops import Lrn
 
 
-class TorchLrn(TorchKernel):
+def _normalised(x: Any, groups: int, size: int, alpha: float, beta: float, k: float) -> Any:
+    """In float32 whatever the dtype, since 16-bit squares overflow."""
+    grouped = x.float().reshape(len(x) * groups, -1, *x.shape[2:])
+    return functional.local_response_norm(grouped, size, alpha, beta, k).reshape(x.shape).to(x.dtype)
+
+
+class TorchLrn(Fusable):
     def hidden_bytes(self) -> int:
         return 12 * self.case.bytes
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         op = self.case.op
         assert isinstance(op, Lrn)
-
-        def normalised(x: Any) -> Any:
-            # In float32 whatever the dtype, since 16-bit squares overflow.
-            groups = x.float().reshape(op.batch * op.groups, -1, op.input.height, op.input.width)
-            return functional.local_response_norm(groups, op.size, op.alpha, op.beta, op.k).reshape(x.shape).to(x.dtype)
-
+        normalised, fields = self.form(tile, _normalised), (op.groups, op.size, op.alpha, op.beta, op.k)
         if self.case.pass_ == "forward":
-            return lambda: (normalised(inputs["x"]),)
-        x = inputs["x"].detach().requires_grad_()
-        y = normalised(x)
-        return lambda: torch.autograd.grad(y, x, inputs["dy"], retain_graph=True)
+            return lambda: (normalised(tensors["x"], *fields),)
+        x = tensors["x"].detach().requires_grad_()
+        y = [graph_of(normalised(x, *fields))]
+        return lambda: torch.autograd.grad(y, x, tensors["dy"], retain_graph=True)
 
 
 KERNELS = {"lrn": TorchLrn}

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from gpubench.backends import Launch, Tile
+from gpubench.backends.torch.graphs import Results
 from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
 
 _FORM = "it must return (module, example_inputs), where the inputs are a tensor, a tuple or a dict of keywords"
@@ -57,14 +58,14 @@ def load_model(source: str) -> Model:
 class ModuleKernel(TorchKernel):
     """A whole module, under the settings that its layers run with. Its case is any one of them."""
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         raise NotImplementedError("a module brings its own inputs")
 
     def launch_of(self, source: str, trains: bool) -> tuple[Launch, list[Any]]:
         """The launch, and a list that holds its latest results."""
-        self._configure()
-        model, on_stream, results = load_model(source), self._on_stream(), list[Any]()
-        with on_stream():
+        model = load_model(source)
+        self._configure()  # after the user's file, which may set flags of its own
+        with self._in_place():
             place = torch.device(self.device.label)
             moved = pytree.tree_map_only(
                 torch.Tensor, lambda tensor: tensor.to(place), (model.arguments, model.keywords)
@@ -76,12 +77,13 @@ class ModuleKernel(TorchKernel):
         ]
         arriving: list[Any] = []
 
-        def run(stream: Any) -> None:
-            results.clear()
-            with on_stream(), torch.set_grad_enabled(trains):
-                results.extend(tensors_in(model()))
-                if outputs := [one for one in results if one.requires_grad]:
+        def step() -> tuple[Any, ...]:
+            with torch.set_grad_enabled(trains):
+                returned = tensors_in(model())
+                if outputs := [one for one in returned if one.requires_grad]:
                     arriving[:] = arriving or [torch.rand_like(one) / one.numel() for one in outputs]
                     torch.autograd.grad(outputs, learning, arriving, allow_unused=True)
+            return tuple(one.detach() for one in returned)
 
-        return Launch(run, capturable=False), results
+        results = Results()
+        return self._launch(step, results), results.tensors

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as functional
 
 from gpubench.backends import Tile
-from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel, layout_of, placeholder
 from gpubench.ops import MaxPool, Pool
 
 
@@ -32,25 +32,22 @@ class TorchPool(TorchKernel):
         (top, left), width = self._corners(result.device), self.op.input.width
         return (result // width - top) * self.op.kernel[1] + result % width - left
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         op = self.op
         window = list(op.kernel), list(op.stride), [slide.before for slide in op.slides]
         if self.case.pass_ == "forward":
             if isinstance(op, MaxPool):
-                return lambda: functional.max_pool2d(inputs["x"], *window, ceil_mode=op.ceil_mode, return_indices=True)
-            return lambda: (functional.avg_pool2d(inputs["x"], *window, op.ceil_mode, count_include_pad=False),)
-        dy, layout = inputs["dy"], torch.channels_last if tile["channels_last"] else torch.contiguous_format
-        x, dx = (dy.new_zeros(self.case.outputs["dx"].shape).contiguous(memory_format=layout) for _ in range(2))
+                return lambda: functional.max_pool2d(tensors["x"], *window, ceil_mode=op.ceil_mode, return_indices=True)
+            return lambda: (functional.avg_pool2d(tensors["x"], *window, op.ceil_mode, count_include_pad=False),)
+        dy, shape = tensors["dy"], tensors["dx"].shape
         if not isinstance(op, MaxPool):
-            spread = torch.ops.aten.avg_pool2d_backward.grad_input
-            return lambda: (spread(dy, x, *window, op.ceil_mode, False, None, grad_input=dx),)
-        (top, left), taps = self._corners(dy.device), inputs["argmax"].long()
+            spread = torch.ops.aten.avg_pool2d_backward.default
+            return lambda: (spread(dy, placeholder(tile, shape, dy), *window, op.ceil_mode, False, None),)
+        (top, left), taps = self._corners(dy.device), tensors["argmax"].long()
         pixels = (top + taps // op.kernel[1]) * op.input.width + left + taps % op.kernel[1]
-        indices, route = (
-            pixels.contiguous(memory_format=layout),
-            torch.ops.aten.max_pool2d_with_indices_backward.grad_input,
-        )
-        return lambda: (route(dy, x, *window, [1, 1], op.ceil_mode, indices, grad_input=dx),)
+        indices = pixels.contiguous(memory_format=layout_of(tile))
+        route = torch.ops.aten.max_pool2d_with_indices_backward.default
+        return lambda: (route(dy, placeholder(tile, shape, dy), *window, [1, 1], op.ceil_mode, indices),)
 
 
 KERNELS = dict.fromkeys(("max_pool", "avg_pool"), TorchPool)

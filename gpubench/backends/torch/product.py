@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as functional
 
 from gpubench.backends import Tile
-from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
+from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel, placeholder
 from gpubench.ops import Conv, Matmul
 from gpubench.ops.weighted import Weighted
 
@@ -21,8 +21,8 @@ class TorchWeighted(TorchKernel):
         can_fuse = self.case.pass_ == "forward" and self.op.relu and self.op.bias
         return super().space() | ({"fused": [0, 1]} if can_fuse else {})
 
-    def masked(self, inputs: Tensors) -> Any:
-        return torch.ops.aten.threshold_backward(inputs["dy"], inputs["y"], 0) if self.op.relu else inputs["dy"]
+    def masked(self, tensors: Tensors) -> Any:
+        return torch.ops.aten.threshold_backward(tensors["dy"], tensors["y"], 0) if self.op.relu else tensors["dy"]
 
     def rectified(self, y: Any) -> Any:
         return y.relu_() if self.op.relu else y
@@ -37,10 +37,12 @@ def lacks_16_bit_convolution(kernel: TorchKernel) -> str | None:
 
 
 class TorchConv(TorchWeighted):
+    prepares = False
+
     def unsupported(self) -> str | None:
         return lacks_16_bit_convolution(self) or super().unsupported()
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         op = self.op
         assert isinstance(op, Conv)
         (top, bottom), (left, right) = op.padding
@@ -50,10 +52,10 @@ class TorchConv(TorchWeighted):
         stride, dilation = list(op.stride), list(op.dilation)
 
         def padded() -> Any:
-            return functional.pad(inputs["x"], extra) if any(extra) else inputs["x"]
+            return functional.pad(tensors["x"], extra) if any(extra) else tensors["x"]
 
         def forward() -> tuple[Any, ...]:
-            x, w, b = padded(), inputs["w"], inputs.get("b")
+            x, w, b = padded(), tensors["w"], tensors.get("b")
             if not tile.get("fused"):
                 return (self.rectified(functional.conv2d(x, w, b, stride, padding, dilation, op.groups)),)
             if self.device.kind == "cuda":
@@ -67,42 +69,43 @@ class TorchConv(TorchWeighted):
 
         def backward(x: Any, w: Any, wanted: list[bool]) -> Any:
             settings = [op.filters], stride, padding, dilation, False, [0, 0], op.groups
-            return torch.ops.aten.convolution_backward(self.masked(inputs), x, w, *settings, wanted)
+            return torch.ops.aten.convolution_backward(self.masked(tensors), x, w, *settings, wanted)
 
-        def placeholder(shape: tuple[int, ...]) -> Any:
-            """The operand that this pass does not read, of which PyTorch wants the shape and layout."""
-            layout = torch.channels_last if tile["channels_last"] else torch.contiguous_format
-            return inputs["dy"].new_zeros(shape).contiguous(memory_format=layout)
-
+        dy = tensors["dy"]
         if self.case.pass_ == "coefficient":
-            w = placeholder(op.weight_shape)
-            return lambda: backward(padded(), w, [False, True, op.bias])[1:]
+            return lambda: backward(padded(), placeholder(tile, op.weight_shape, dy), [False, True, op.bias])[1:]
         channels, height, width = op.input.shape
-        x = placeholder((op.batch, channels, height + extra[2] + extra[3], width + extra[0] + extra[1]))
+        shape = op.batch, channels, height + extra[2] + extra[3], width + extra[0] + extra[1]
         image = (..., slice(extra[2], extra[2] + height), slice(extra[0], extra[0] + width))
-        return lambda: (backward(x, inputs["w"], [True, False, False])[0][image],)
+        return lambda: (backward(placeholder(tile, shape, dy), tensors["w"], [True, False, False])[0][image],)
+
+
+def _output(buffer: Any, operand: Any) -> Any:
+    """The runner's buffer for a product to write into, or None where PyTorch's result has another dtype."""
+    return buffer if buffer.dtype == operand.dtype else None
 
 
 class TorchDense(TorchWeighted):
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
-        # Into an output that stays allocated, as a GPU's caching allocator would arrange and a CPU's does not.
-        name, tensor = next(iter(self.case.outputs.items()))
-        out = next(iter(inputs.values())).new_empty(tensor.shape).flatten(0, -2)
-        inputs = {key: values.flatten(0, 1) if values.ndim == 3 else values for key, values in inputs.items()}
+    prepares = False
+
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
+        name = next(iter(self.case.outputs))
+        out = _output(tensors[name].flatten(0, -2), tensors["x" if "x" in tensors else "w"])
+        tensors = {key: values.flatten(0, 1) if values.ndim == 3 else values for key, values in tensors.items()}
 
         def forward() -> tuple[Any, ...]:
-            x, w = inputs["x"], inputs["w"].t()
+            x, w = tensors["x"], tensors["w"].t()
             if tile.get("fused"):
-                return (torch._addmm_activation(inputs["b"], x, w, out=out),)
-            y = torch.addmm(inputs["b"], x, w, out=out) if self.op.bias else torch.mm(x, w, out=out)
+                return (torch._addmm_activation(tensors["b"], x, w, out=out),)
+            y = torch.addmm(tensors["b"], x, w, out=out) if self.op.bias else torch.mm(x, w, out=out)
             return (self.rectified(y),)
 
         def coefficient() -> tuple[Any, ...]:
-            dy = self.masked(inputs)
-            return torch.mm(dy.t(), inputs["x"], out=out), dy.sum(0, dtype=torch.float32) if self.op.bias else None
+            dy = self.masked(tensors)
+            return torch.mm(dy.t(), tensors["x"], out=out), dy.sum(0, dtype=torch.float32) if self.op.bias else None
 
         def gradient() -> tuple[Any, ...]:
-            return (torch.mm(self.masked(inputs), inputs["w"], out=out),)
+            return (torch.mm(self.masked(tensors), tensors["w"], out=out),)
 
         return {"y": forward, "dw": coefficient, "dx": gradient}[name]
 
@@ -111,10 +114,12 @@ class TorchDense(TorchWeighted):
 
 
 class TorchMatmul(TorchKernel):
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    prepares = False
+
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         assert isinstance(self.case.op, Matmul)
         op, names = self.case.op.as_forward(self.case.pass_)
-        x, w = inputs[names["x"]], inputs[names["w"]]
+        x, w = tensors[names["x"]], tensors[names["w"]]
         a, b = x.mT if op.transpose_a else x, w.mT if op.transpose_b else w
-        out = a.new_empty(self.case.outputs[names["y"]].shape)
+        out = _output(tensors[names["y"]], a)
         return lambda: (torch.matmul(a, b, out=out),)

@@ -30,19 +30,19 @@ class TorchRecurrent(AutogradKernel):
     def flags(self) -> list[str]:
         return [] if self.case.pass_ == "forward" else ["joint"]
 
-    def _module(self, inputs: Tensors, sides: list[int], learns: bool) -> Any:
+    def _module(self, tensors: Tensors, sides: list[int], learns: bool) -> Any:
         op = self.op
         kind = getattr(torch.nn, op.name.upper())
-        module = kind(op.features, op.units, bidirectional=len(sides) == 2, device=inputs["x"].device).requires_grad_(
+        module = kind(op.features, op.units, bidirectional=len(sides) == 2, device=tensors["x"].device).requires_grad_(
             False
         )
-        values = [inputs[name].chunk(len(op.reversals))[side] for side in sides for name in op.reads("forward")[2:]]
+        values = [tensors[name].chunk(len(op.reversals))[side] for side in sides for name in op.reads("forward")[2:]]
         for parameter, value in zip(module.parameters(), values, strict=True):
             parameter.copy_(value)
         return module.requires_grad_(learns)
 
-    def layer(self, tile: Tile, inputs: Tensors, learns: bool) -> tuple[Callable[[Any], Any], list[Any]]:
-        op, lengths, packed, ragged = self.op, inputs["lengths"].long(), tile.get("packed"), self._is_ragged
+    def layer(self, tile: Tile, tensors: Tensors, learns: bool) -> tuple[Callable[[Any], Any], list[Any]]:
+        op, lengths, packed, ragged = self.op, tensors["lengths"].long(), tile.get("packed"), self._is_ragged
         time, host_lengths = torch.arange(op.input.steps, device=lengths.device)[:, None], lengths.cpu()
         live = (time < lengths)[..., None]
         mirror = torch.where(time < lengths, lengths - 1 - time, time) * op.batch + torch.arange(
@@ -50,7 +50,7 @@ class TorchRecurrent(AutogradKernel):
         )
         together = len(op.reversals) == 2 and (packed or not ragged)
         groups = [[0, 1]] if together else [[side] for side in range(len(op.reversals))]
-        modules = [(self._module(inputs, sides, learns), op.reversals[sides[0]]) for sides in groups]
+        modules = [(self._module(tensors, sides, learns), op.reversals[sides[0]]) for sides in groups]
 
         def flipped(values: Any) -> Any:
             return values.flatten(0, 1).index_select(0, mirror.flatten()).view_as(values)

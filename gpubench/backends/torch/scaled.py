@@ -26,23 +26,23 @@ class TorchScaled(TorchKernel):
             return f"torch._scaled_mm needs multiples of {_MULTIPLE}, but the depth is {depth} and the width {columns}"
         return None
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         op, pass_, scales = self.case.op, self.case.pass_, self.case.scales
 
         def product(a: Any, b: Any, names: tuple[str, str], **options: Any) -> Any:
             """Both operands have to be contiguous along the depth."""
-            scale_a, scale_b = (inputs[scales[name]].view(()) for name in names)
+            scale_a, scale_b = (tensors[scales[name]].view(()) for name in names)
             options.setdefault("out_dtype", torch.bfloat16)
             return torch._scaled_mm(a.contiguous(), b.t().contiguous().t(), scale_a, scale_b, **options)
 
         if isinstance(op, Matmul):
             plain, names = op.as_forward(pass_)
-            x, w = (inputs[names[name]].view(-1, *plain.stored[name]) for name in "xw")
+            x, w = (tensors[names[name]].view(-1, *plain.stored[name]) for name in "xw")
             pairs = list(zip(x.mT if plain.transpose_a else x, w.mT if plain.transpose_b else w, strict=True))
             return lambda: ([product(a, b, (names["x"], names["w"])) for a, b in pairs],)
 
         assert isinstance(op, Dense)
-        rows = {name: values.flatten(0, 1) if values.ndim == 3 else values for name, values in inputs.items()}
+        rows = {name: values.flatten(0, 1) if values.ndim == 3 else values for name, values in tensors.items()}
 
         def masked() -> Any:
             dy = rows["dy"]

@@ -13,9 +13,9 @@ from gpubench.ops import Dense, Embedding, Matmul
 from gpubench.ops.sparse import Csr
 
 
-def _matrix(csr: Csr, inputs: Tensors) -> Any:
+def _matrix(csr: Csr, tensors: Tensors) -> Any:
     """PyTorch wants a row's indices sorted and distinct, so they are made so outside the timing."""
-    starts, indices, values = (inputs[name] for name in csr.names)
+    starts, indices, values = (tensors[name] for name in csr.names)
     rows = torch.repeat_interleave(starts.diff().long())
     with warnings.catch_warnings(action="ignore"):  # that its sparse tensors are in beta
         places = torch.stack([rows, indices.long()])
@@ -34,16 +34,16 @@ class TorchSparseDense(TorchWeighted):
     def space(self) -> dict[str, list[int]]:
         return {}
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         csr = self.op.sparse() if isinstance(self.op, Dense) else None
         assert csr is not None
-        x = _matrix(csr, inputs)
+        x = _matrix(csr, tensors)
         if self.case.pass_ == "forward":
-            w = inputs["w"].t().contiguous()
-            return lambda: (self.rectified(torch.addmm(inputs["b"], x, w) if self.op.bias else torch.mm(x, w)),)
+            w = tensors["w"].t().contiguous()
+            return lambda: (self.rectified(torch.addmm(tensors["b"], x, w) if self.op.bias else torch.mm(x, w)),)
 
         def coefficient() -> tuple[Any, ...]:
-            dy = self.masked(inputs)
+            dy = self.masked(tensors)
             return torch.mm(x.t().to_sparse_csr(), dy).t(), dy.sum(0) if self.op.bias else None
 
         return coefficient
@@ -52,10 +52,10 @@ class TorchSparseDense(TorchWeighted):
 class TorchSparseMatmul(TorchKernel):
     dtypes = ("float32",)
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         op = self.case.op
         assert isinstance(op, Matmul)
-        a, b = (_matrix(op.sparse[name], inputs) if name in op.sparse else inputs[name] for name in "xw")
+        a, b = (_matrix(op.sparse[name], tensors) if name in op.sparse else tensors[name] for name in "xw")
 
         def flipped(matrix: Any) -> Any:
             return matrix.t().to_sparse_csr() if matrix.is_sparse_csr else matrix.t()
@@ -64,27 +64,28 @@ class TorchSparseMatmul(TorchKernel):
 
 
 class TorchEmbedding(TorchKernel):
-    dtypes = ("float32",)
+    """A `sparse` gradient writes only the rows present. PyTorch's sparse tensors would too, but wait for the host."""
 
     def space(self) -> dict[str, list[int]]:
         return {"sparse": [1, 0]} if self.case.pass_ == "coefficient" else {}
 
-    def step(self, tile: Tile, inputs: Tensors) -> PassFunction:
-        op, tokens = self.case.op, inputs["x"].long()
+    def hidden_bytes(self) -> int:
+        return super().hidden_bytes() if self.case.pass_ == "coefficient" else 2 * self.case.bytes
+
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
+        op, tokens = self.case.op, tensors["x"].long()
         assert isinstance(op, Embedding)
-        # Padding is a token of its own, whose row is zeros.
-        tokens[torch.arange(len(tokens), device=tokens.device)[:, None] >= inputs["lengths"]] = op.vocabulary
-        if self.case.pass_ == "forward":
-            table = functional.pad(inputs["w"], (0, 0, 0, 1))
-            return lambda: (functional.embedding(tokens, table),)
+        padding = (torch.arange(len(tokens), device=tokens.device)[:, None] >= tensors["lengths"])[..., None]
+        is_ragged = bool(padding.any())
+
+        def forward() -> tuple[Any, ...]:
+            y = functional.embedding(tokens, tensors["w"])
+            return (y.masked_fill_(padding, 0) if is_ragged else y,)
 
         def coefficient() -> tuple[Any, ...]:
-            dw = torch.ops.aten.embedding_backward(
-                inputs["dy"], tokens, op.vocabulary + 1, op.vocabulary, False, bool(tile["sparse"])
-            )
-            return (dw.coalesce() if tile["sparse"] else dw,)
+            dy, rows = (tensors["dy"].masked_fill(padding, 0) if is_ragged else tensors["dy"]).float(), tokens.flatten()
+            if tile["sparse"]:
+                return (tensors["dw"].index_fill_(0, rows, 0).index_add_(0, rows, dy.flatten(0, 1)),)
+            return (torch.ops.aten.embedding_dense_backward(dy, tokens, op.vocabulary, -1, False),)
 
-        return coefficient
-
-    def export(self, name: str, result: Any) -> Any:
-        return result.to_dense()[:-1] if name == "dw" else result
+        return forward if self.case.pass_ == "forward" else coefficient
