@@ -33,6 +33,8 @@ class Backend:
     misses_peak_on: range = range(0)  # the sm of the GPUs whose fastest tensor-core instructions it does not use
     # Calls a plugin's `bind` with the device's buffers, and later its launch with the stream, in this backend's types.
     adapt: Callable[[Binding, Buffers], Callable[[Any], object]] = lambda bind, buffers: bind(buffers)
+    # Why, though it is installed, nothing of it can run on a device, and the fix.
+    obstacle: Callable[[DeviceInfo], str | None] = lambda device: None
 
     @property
     def is_installed(self) -> bool:
@@ -41,4 +43,4 @@ class Backend:
     def joins(self, device: DeviceInfo) -> bool:
         """Whether it runs on a device unasked, though it is no default, and so only where it has a kernel."""
         is_recent = self.joins_from_sm is not None and device.kind == "cuda" and device.sm >= self.joins_from_sm
-        return is_recent and self.is_installed
+        return is_recent and self.is_installed and not self.obstacle(device)

@@ -1,10 +1,12 @@
 import json
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from gpubench.backends import kernel_for
+from gpubench.backends.kernel import Declined
 from gpubench.backends.registry import backends
 from gpubench.ops import Attention, Case, Conv, Dense, Matmul, Vector
 from tests.backends.test_compile import device
@@ -103,6 +105,36 @@ def test_a_users_triton_kernel_is_tuned_checked_and_timed_in_a_graph(cli):
 @pytest.mark.parametrize(("sm", "joins"), [(89, False), (90, True), (100, True)])
 def test_it_joins_a_run_unasked_from_hopper_on(sm, joins):
     assert backends()["triton"].joins(device(90).model_copy(update={"architecture": f"sm_{sm}"})) == joins
+
+
+@pytest.mark.parametrize(
+    ("driver", "assembler", "runs"),
+    [("570.86 (CUDA 12.8)", "13.4", False), ("CUDA 12.4", "12.8", True), ("580.65 (CUDA 13.0)", "13.4", True)],
+)
+def test_it_stays_out_where_the_driver_cannot_load_its_code(monkeypatch, driver, assembler, runs):
+    monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", lambda sm: SimpleNamespace(version=assembler))
+    hopper = device(90).model_copy(update={"driver": driver})
+    assert backends()["triton"].joins(hopper) == runs
+    for name in ("matmul", "attention"):
+        reason = kernel_for("triton", Case(LARGE[name], "forward", "bfloat16"), hopper).unsupported()
+        assert reason is None if runs else "needs driver 580" in reason
+
+
+@pytest.mark.gpu
+def test_a_users_triton_kernel_is_declined_where_the_driver_cannot_load_it(gpu, monkeypatch):
+    monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", lambda sm: SimpleNamespace(version="13.4"))
+    monkeypatch.setattr("gpubench.devices.cuda.describe", lambda _: gpu.info.model_copy(update={"driver": "CUDA 12.8"}))
+    with pytest.raises(Declined, match="needs driver 580"):
+        backends()["triton"].adapt(lambda buffers: print, {})
+
+
+def test_a_tile_that_overflows_tensor_memory_is_impossible_and_does_not_compile():
+    case = Case(Attention(input=sequences(8192, 4096), batch=1, heads=16, causal=True), "gradient", "bfloat16")
+    blackwell, tile = kernel_for("triton", case, device(100)), {"x": 128, "y": 32, "warps": 8, "stages": 2}
+    assert "tensor memory" in blackwell.impossible(tile)
+    assert not blackwell.impossible(tile | {"x": 64}) and not kernel_for("triton", case, device(90)).impossible(tile)
+    with pytest.raises(ValueError, match="columns of tensor memory, and a block has 512"):
+        blackwell.cubin(blackwell.calls(tile)[-1].program)
 
 
 LARGE = {

@@ -4,10 +4,12 @@ from gpubench.backends import Tile
 from gpubench.backends.cuda.attention import FusedAttention
 from gpubench.backends.cuda.program import Call, Program
 from gpubench.backends.product import ceil_div, round_up
-from gpubench.backends.triton.compiler import Specialised, TritonKernel
+from gpubench.backends.triton.compiler import TENSOR_MEMORY_COLUMNS, Specialised, TritonKernel
 from gpubench.backends.triton.constants import Frozen
 
 _SPARE_REGISTERS = 56  # for addresses and the softmax's state
+_HAS_TENSOR_MEMORY = range(100, 120)  # by sm
+_LANES = 128  # of tensor memory. A block with under half as many rows does not use it
 
 
 def _power_of_two(least: int) -> int:
@@ -45,12 +47,20 @@ class TritonAttention(TritonKernel, FusedAttention):
         shares = tile["x"] * tile["y"] * (self.device.sm >= 100 or tile["x"] < 16 * tile["warps"]) * own
         return ((own * tile["x"] + (2 * tile["stages"] + crossed) * tile["y"]) * self._padded + shares) * size + 2048
 
+    def _tensor_columns(self, tile: Tile) -> int:
+        """A lower estimate: the sums and the scores, of which a backward pass has two each."""
+        if self.device.sm not in _HAS_TENSOR_MEMORY or 2 * tile["x"] < _LANES:
+            return 0
+        return (1 if self.is_forward else 2) * (self._padded + tile["y"]) * tile["x"] // _LANES
+
     def impossible(self, tile: Tile) -> str | None:
         if (
             any(tile[name] != _power_of_two(tile[name]) for name in ("x", "y", "warps"))
             or min(tile["x"], tile["y"]) < 16
         ):
             return "x, y and warps must be powers of two, and x and y at least 16"
+        if (columns := self._tensor_columns(tile)) > TENSOR_MEMORY_COLUMNS:
+            return f"it needs at least {columns} columns of tensor memory, and a block has {TENSOR_MEMORY_COLUMNS}"
         needed, limit = self._shared_bytes(tile), self.device.shared_bytes_per_block
         return f"it may need {needed:,} bytes of shared memory, and a block has {limit:,}" if needed > limit else None
 

@@ -16,12 +16,15 @@ from triton.compiler import ASTSource
 
 from gpubench.backends.cuda.program import Cubin, CudaKernel, Program, Resources
 from gpubench.backends.cupy import compiler as nvrtc
+from gpubench.backends.triton import BACKEND
 from gpubench.files import cache_dir, digest
 
 os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "triton"))
 
 # What a block may need to make its tensor descriptors in.
 SCRATCH_BYTES = 1024
+# Where tcgen05 keeps its sums. A program that asks for more compiles without an error, to a trap.
+TENSOR_MEMORY_COLUMNS = 512
 TYPES = {
     "float32": "fp32",
     "tf32": "fp32",
@@ -81,6 +84,8 @@ def compile_program(program: Program, sm: int) -> Cubin:
         or facts.profile_scratch_size
     ):
         raise RuntimeError(f"Triton {triton.__version__} wants other threads or more scratch memory than were planned")
+    if (columns := facts.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
+        raise ValueError(f"the tile needs {columns} columns of tensor memory, and a block has {TENSOR_MEMORY_COLUMNS}")
     return Cubin(facts.name, code, _resources(code), facts.shared)
 
 
@@ -88,6 +93,9 @@ class TritonKernel(CudaKernel):
     """A call to one of its programs ends in two more arguments: the scratch memory, or None, and None."""
 
     compiler = compile_program
+
+    def unsupported(self) -> str | None:
+        return super().unsupported() or BACKEND.obstacle(self.device)
 
     @cached_property
     def _compiled_by(self) -> str:

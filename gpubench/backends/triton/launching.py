@@ -10,7 +10,8 @@ import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
 from gpubench.backends.backend import Binding
-from gpubench.backends.kernel import Buffers
+from gpubench.backends.kernel import Buffers, Declined
+from gpubench.backends.triton import BACKEND
 
 _TYPES = {"bfloat16": tl.bfloat16, "float8_e4m3fn": tl.float8e4nv, "float8_e5m2": tl.float8e5}
 
@@ -57,6 +58,10 @@ def _use_cupy() -> None:
 def adapt(bind: Binding, buffers: Buffers) -> Callable[[Any], object]:
     import cupy
 
+    from gpubench.devices.cuda import describe
+
+    if reason := BACKEND.obstacle(describe(cupy.cuda.runtime.getDevice())):
+        raise Declined(reason)
     _use_cupy()
     launch = bind({name: Array(array) for name, array in buffers.items()})
     # Scratch memory for descriptors is allocated by the first launch, and kept, since a graph cannot allocate.
