@@ -1,5 +1,8 @@
 """Everything to run on a real GPU, with the Python at hand. Each step has a time limit, a log and a line of summary.
 
+The first three steps share five minutes, and give the figures that matter most: whether the card is sound, and the
+speed of each kind of kernel beside PyTorch's. The slower checks follow.
+
 It imports only the standard library, so that it can say what an environment lacks.
 """
 
@@ -20,6 +23,9 @@ from pathlib import Path
 
 STEP_LIMIT_S = 470
 BUDGET_S = 150
+OPENING_S = 300
+LEAST_RACE_S = 120  # however long the steps before it took
+RACE_OVERHEAD_S = 15  # to start, and to sum up
 GPUBENCH = (sys.executable, "-m", "gpubench")
 
 
@@ -34,8 +40,8 @@ class Failed(Exception):
 class StepRunner:
     """Runs one step's commands into its log, within its time limit."""
 
-    def __init__(self, name: str, arguments: argparse.Namespace) -> None:
-        self.arguments, self.out, self.name = arguments, Path(arguments.out), name
+    def __init__(self, name: str, arguments: argparse.Namespace, elapsed_s: float) -> None:
+        self.arguments, self.out, self.name, self.elapsed_s = arguments, Path(arguments.out), name, elapsed_s
         self.log, self._deadline = self.out / f"{name}.log", time.monotonic() + arguments.limit
         self.log.write_text("")
 
@@ -99,6 +105,27 @@ def doctor(step: StepRunner) -> str:
     return "every backend compiles, launches and passes"
 
 
+def _race(step: StepRunner, seconds: float, *options: object) -> str:
+    python, summary = step.arguments.torch_python or sys.executable, step.out / "race.txt"
+    summary.unlink(missing_ok=True)
+    seconds = max(min(seconds, step.arguments.limit) - RACE_OVERHEAD_S, 0)
+    options += "--device", "cuda", "--seconds", f"{seconds:.0f}", "--out", step.out / "race.jsonl", "--summary", summary
+    options += ("--tiles", step.arguments.trials) if step.arguments.trials else ()
+    code = step.command(python, "-m", "benchmarks.race", step.arguments.race_suite, *options, allowed=(0, 1))
+    lines = summary.read_text().strip().replace("\n", "\n    ") if summary.exists() else step.last_lines()
+    if code:
+        raise Failed(f"a kernel failed or a target was missed\n    {lines}")
+    return lines
+
+
+def race(step: StepRunner) -> str:
+    return _race(step, max(OPENING_S - step.elapsed_s, LEAST_RACE_S))
+
+
+def race_rest(step: StepRunner) -> str:
+    return _race(step, step.arguments.limit, "--resume")
+
+
 def tests(step: StepRunner) -> str:
     if not find_spec("pytest"):
         raise Skipped("pytest is not installed; make .venv/.test installs it")
@@ -133,9 +160,12 @@ def pytorch(step: StepRunner) -> str:
 
 
 def health(step: StepRunner) -> str:
-    result = step.out / "health.json"
-    step.command(*GPUBENCH, "health", "--device", "cuda", "--seconds", step.arguments.seconds, "--out", result)
-    return f"no fault; gpubench report {result} has the figures"
+    options = "--device", "cuda", "--seconds", step.arguments.seconds, "--out", step.out / "health.json"
+    code = step.command(*GPUBENCH, "health", *options, allowed=(0, 1))
+    page = "".join(step.log.read_text(errors="replace").rpartition("health of ")[1:]).strip().replace("\n", "\n    ")
+    if code:
+        raise Failed(page)
+    return page
 
 
 def energy(step: StepRunner) -> str:
@@ -182,7 +212,7 @@ def sanitizer(step: StepRunner) -> str:
 
 STEPS: dict[str, Callable[[StepRunner], str]] = {
     function.__name__.replace("_", "-"): function
-    for function in (doctor, tests, run, tensor_cores, pytorch, health, energy, ncu, sanitizer)
+    for function in (doctor, health, race, run, tests, race_rest, tensor_cores, pytorch, energy, ncu, sanitizer)
 }
 
 
@@ -191,10 +221,11 @@ def main() -> int:
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)}; by default all")
     parser.add_argument("--suite", default="alexnet")
     parser.add_argument("--small-suite", default="smoke", help="for the sanitizer")
+    parser.add_argument("--race-suite", default=str(Path(__file__).with_name("race.toml")))
     parser.add_argument("--out", default=os.environ.get("OUT", "results/gpu-check"), help="for results and logs")
     parser.add_argument("--budget", type=float, default=BUDGET_S, help="seconds of tuning in a step")
     parser.add_argument("--trials", type=int)
-    parser.add_argument("--seconds", type=float, default=20, help="of health's sustained product")
+    parser.add_argument("--seconds", type=float, default=10, help="of health's sustained product")
     parser.add_argument("--limit", type=float, default=STEP_LIMIT_S, help="seconds that a step may take")
     parser.add_argument("--tests", default="", help="more arguments for pytest")
     parser.add_argument("--torch-python", help="the Python that has PyTorch, if not this one")
@@ -205,9 +236,9 @@ def main() -> int:
         print(f"{sys.executable} lacks {', '.join(missing)}. Run make run first, which sets up .venv.", file=sys.stderr)
         return 3
     Path(arguments.out).mkdir(parents=True, exist_ok=True)
-    outcomes = {}
+    outcomes, opened = {}, time.monotonic()
     for name in arguments.steps or STEPS:
-        step, began = StepRunner(name, arguments), time.monotonic()
+        step, began = StepRunner(name, arguments, time.monotonic() - opened), time.monotonic()
         print(f"{name}: running, into {step.log}", flush=True)
         try:
             outcomes[name], detail = "ok", STEPS[name](step)

@@ -25,9 +25,8 @@ def gpu_check(workdir):
     def run(steps="", *arguments, **environment):
         Path("tiny.toml").write_text('[[layer]]\nop = "matmul"\nm = 16\nn = 16\nk = 16\n')
         tiny = workdir / "tiny.toml"
-        words = shlex.join(
-            map(str, ["--out", workdir / "out", "--small-suite", tiny, "--trials", 1, "--seconds", 0, *arguments])
-        )
+        suites = ["--small-suite", tiny, "--race-suite", tiny]
+        words = shlex.join(map(str, ["--out", workdir / "out", *suites, "--trials", 1, "--seconds", 0, *arguments]))
         command = ["make", "-C", ROOT, "gpu-check", f"VENV={sys.prefix}", f"SUITE={tiny}", f"STEPS={steps}"]
         return subprocess.run([*command, f"ARGS={words}"], capture_output=True, text=True, env=os.environ | environment)
 
@@ -50,16 +49,21 @@ def test_it_runs_to_its_end(gpu_check, workdir):
         "", "--tests", "tests/measure/test_ledger.py -k digest -n 0", PATH=f"{workdir}:{os.environ['PATH']}"
     )
     summary = next(line for line in done.stdout.splitlines() if line.startswith("Summary"))
-    assert summary.startswith("Summary: doctor ok, tests ok, run ok, tensor-cores ok, pytorch "), done.stdout
+    opening = "Summary: doctor ok, health ok, race ok, run ok, tests ok, race-rest ok, tensor-cores ok, pytorch "
+    assert summary.startswith(opening), done.stdout
     assert summary.endswith("ncu ok, sanitizer ok") and "energy FAILED" not in summary, done.stdout
-    assert "health ok" in summary, done.stdout
+    assert "memory bandwidth" in done.stdout and "Nothing here was checked" in done.stdout
     assert "numba float32: 1 ok" in done.stdout and "cupy bfloat16: 1 ok" in done.stdout
     assert "--clock-control none" in Path("ncu.arguments").read_text()
 
 
 def test_a_failed_step_does_not_stop_the_rest(gpu_check):
-    done = gpu_check("doctor run", CUDA_VISIBLE_DEVICES="")
-    assert done.returncode and "Summary: doctor FAILED, run FAILED" in done.stdout and "no NVIDIA GPU" in done.stdout
+    done = gpu_check("doctor race run", CUDA_VISIBLE_DEVICES="")
+    assert (
+        done.returncode
+        and "Summary: doctor FAILED, race FAILED, run FAILED" in done.stdout
+        and "no NVIDIA GPU" in done.stdout
+    )
 
 
 def test_a_step_ends_at_its_limit(gpu_check):
