@@ -148,6 +148,7 @@ def test_a_compiled_formula_is_right_and_compiles_once_and_off_the_clock(cpu, co
             kernel.off_the_clock = off_the_clock
             assert_right(cpu, kernel, tile)
         assert unclocked[-2:] == [1, 0] and counters["stats"]["unique_graphs"] == before + 1
+        kernels[0].release()
 
 
 @pytest.mark.parametrize("name", FUSABLE)

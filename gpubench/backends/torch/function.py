@@ -66,11 +66,6 @@ class FunctionKernel(TorchKernel):
         """The function as the tile runs it."""
         return formula
 
-    def release(self) -> None:
-        if "torch._dynamo" in sys.modules:  # or torch.compile would serve later cases with code for any shape
-            torch.compiler.reset()
-        super().release()
-
     def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         if "torch._dynamo" in sys.modules:
             configure_compiler()

@@ -1,5 +1,6 @@
 """Runs PyTorch on the runner's buffers and stream, with its precision stated rather than left to defaults."""
 
+import sys
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -106,6 +107,8 @@ class TorchKernel(Kernel):
 
     def release(self) -> None:
         """PyTorch keeps what it has freed, and the next case's buffers do not come from its allocator."""
+        if "torch._dynamo" in sys.modules:  # or torch.compile would serve later cases with code for any shape
+            torch.compiler.reset()
         if self.device.kind == "cuda" and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
