@@ -23,6 +23,11 @@ def core_count() -> int:
         return cores
 
 
+def thread_count() -> int:
+    """Past this many, NumPy's work waits for memory."""
+    return min(core_count(), 16)
+
+
 def spans(total: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]
 
@@ -30,5 +35,5 @@ def spans(total: int, step: int) -> list[slice]:
 def thread_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     if len(items) < 2:
         return [work(item) for item in items]
-    with ThreadPoolExecutor(min(core_count(), 16)) as pool:
+    with ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(work, items))

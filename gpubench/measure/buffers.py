@@ -1,11 +1,13 @@
 """Device memory with a guard band on either side."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from gpubench.devices import Device
-from gpubench.measure.layout import batch_last_shape, from_batch_last, to_batch_last
+from gpubench.measure.layout import from_batch_last, pieces, shape_of
+from gpubench.measure.repeats import period_of
 from gpubench.ops import Case, Tensor
 
 GUARD_BYTES = 4096
@@ -57,20 +59,19 @@ class TensorBuffer(Buffer):
     def __init__(
         self, device: Device, case: Case, tensor: Tensor, batch_last: bool, is_read: bool, is_written: bool
     ) -> None:
-        shape = batch_last_shape(tensor) if batch_last else tensor.shape
+        shape = shape_of(tensor, batch_last)
         super().__init__(device, shape, case.storage(tensor, is_written), is_input=not is_written)
         self.tensor, self.batch_last, self._format = tensor, batch_last, case.dtype_of(tensor, is_written)
         # What a tensor that is updated in place held at first.
         self._original = device.allocate(self._bytes.size) if is_read and is_written else None
 
     def set(self, values: np.ndarray | None) -> None:
-        """Loads values given in PyTorch's layout, or zeros if None."""
+        """Loads values given in PyTorch's layout, or zeros if None. If they have too few rows, those repeat."""
         if values is None:
             self._device.fill(self._bytes, 0)
         else:
             values = values / self._format.scale(values) if self._format.scaled_to else values
-            with self._device.filling(self._bytes) as raw:
-                self._lay_out(values, raw.view(self._dtype).reshape(self._shape))
+            self._write(values, self._bytes, self._dtype)
             self.loaded_digest = self.digest()
         if self._original is not None:
             self._device.copy(self._original, self._bytes)
@@ -83,21 +84,28 @@ class TensorBuffer(Buffer):
         else:
             self._device.copy(self._bytes, self._original)
 
-    def laid_out(self, values: np.ndarray, dtype: type) -> np.ndarray:
-        """A copy on the host in this buffer's layout."""
-        target: np.ndarray = np.empty(self._shape, dtype)
-        self._lay_out(values, target)
+    def uploaded(self, values: np.ndarray, dtype: np.dtype) -> Any:
+        """New bytes on the device that hold these values in this buffer's layout."""
+        target = self._device.allocate(self.tensor.size * dtype.itemsize)
+        self._write(values, target, dtype)
         return target
 
-    def _lay_out(self, values: np.ndarray, target: np.ndarray) -> None:
-        if self.batch_last:
-            to_batch_last(self.tensor, values.reshape(self.tensor.shape), target)
-        else:
-            target[...] = values.reshape(self._shape)
+    def _write(self, values: np.ndarray, target: Any, dtype: np.dtype) -> None:
+        for span, write in pieces(self.tensor, values, self.batch_last, dtype):
+            with self._device.filling(target[span.start * dtype.itemsize : span.stop * dtype.itemsize]) as raw:
+                write(raw.view(dtype))
 
     def values(self) -> np.ndarray:
         """The contents in PyTorch's layout. On a CPU this may be the buffer's own memory."""
-        values = from_batch_last(self.tensor, self.read()) if self.batch_last else self.read()
-        if self.tensor.touched:
-            values = np.where(values.view(np.int32) == -1, np.float32(0), values)  # still poisoned
-        return values if self.tensor.is_integer else values.astype(np.float32, copy=False)
+        return self._as_values(self.tensor, self.read())
+
+    def period(self, part: Tensor) -> np.ndarray | None:
+        """The values of the first rows, which make up `part`, if all of the others repeat them bit for bit."""
+        first = period_of(self.read(), shape_of(part, self.batch_last))
+        return None if first is None else self._as_values(part, first)
+
+    def _as_values(self, tensor: Tensor, stored: np.ndarray) -> np.ndarray:
+        if tensor.touched:
+            stored = np.where(stored.view(np.int32) == -1, np.float32(0), stored)  # still poisoned
+        dtype = stored.dtype if tensor.is_integer else np.dtype(np.float32)
+        return from_batch_last(tensor, stored, dtype) if self.batch_last else stored.astype(dtype, copy=False)

@@ -74,7 +74,8 @@ def _unequal(name: str, got: np.ndarray, expected: np.ndarray) -> str | None:
     if not count:
         return None
     with np.errstate(invalid="ignore"):
-        worst = int(np.argmax(np.abs(flat.astype(np.float32) - wanted)))  # a NaN counts as the largest
+        errors = np.subtract(flat, wanted, dtype=np.float32)
+        worst = int(np.argmax(np.abs(errors, out=errors)))  # a NaN counts as the largest
     return _describe(name, got, expected, count, worst, "differ from the exact result")
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpubench.measure.evaluation import evaluate
-from gpubench.measure.noise import noise
+from gpubench.measure.noise import is_kept_as_stored, noise
 from gpubench.ops import Arrays, Case
 from gpubench.ops.hard import HardData
 
@@ -53,11 +53,18 @@ def chained_data(case: Case, inputs: Arrays) -> Data:
     return data
 
 
-def seeded(case: Case, names: Collection[str], largest_integer: int = 0) -> Arrays:
-    """Values that depend only on the op, the dtype and the tensor's name, so that every pass sees the same."""
+def seeded(case: Case, names: Collection[str], largest_integer: int = 0, compact: bool = False) -> Arrays:
+    """Values that depend only on the op, the dtype and the tensor's name, so that every pass sees the same.
+
+    Real ones are float32, unless `compact` lets large weights be kept as they are stored.
+    """
     op, tensors, integers = case.op, case.op.tensors(), case.op.integers()
     names = [name for name in names if name in tensors]  # a scale follows from its tensor
-    drawn = {n: noise(n, tensors[n], case.dtype_of(tensors[n]), largest_integer) for n in names if n not in integers}
+    drawn = {
+        name: noise(name, tensor, case.dtype_of(tensor), largest_integer, compact and is_kept_as_stored(case, tensor))
+        for name, tensor in tensors.items()
+        if name in names and name not in integers
+    }
     for name, values in () if largest_integer else drawn.items():
         if (made := op.realistic(name, values)) is not values:
             drawn[name] = case.dtype_of(tensors[name]).round(made)
@@ -91,7 +98,13 @@ def forward_outputs(case: Case) -> Arrays:
     return _as_stored(forward, evaluate(forward, seeded(case, forward.inputs), np.float64)[0])
 
 
-def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_integer: int) -> Arrays:
+def earlier_passes(case: Case, whole_layer: bool) -> list[Case]:
+    """Those whose references make some of the pass's inputs, in the order in which they run."""
+    return _sources(case, whole_layer)[0]
+
+
+def _sources(case: Case, whole_layer: bool) -> tuple[list[Case], set[str]]:
+    """The earlier passes, and the tensors that are drawn."""
     op, tensors = case.op, case.op.tensors()
     wanted, earlier = set(op.reads(case.pass_)), list[Case]()
     for pass_ in reversed(_IN_TURN[: _IN_TURN.index(case.pass_)]):
@@ -100,7 +113,12 @@ def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_
         if is_read or (whole_layer and pass_ == "forward"):
             earlier.insert(0, replace(case, pass_=pass_))
             wanted = (wanted - {*writes}) | {*op.reads(pass_)}
-    values = seeded(case, sorted(wanted), largest_integer)
+    return earlier, wanted
+
+
+def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_integer: int) -> Arrays:
+    op, tensors, (earlier, drawn) = case.op, case.op.tensors(), _sources(case, whole_layer)
+    values = seeded(case, sorted(drawn), largest_integer, compact=not (hard or earlier))
     for name, changed in hard.change(values).items() if hard else ():
         values[name] = changed if tensors[name].is_integer else case.dtype_of(tensors[name]).round(changed)
     read = {name for one in (*earlier, case) for name in op.reads(one.pass_)}

@@ -1,7 +1,8 @@
 """Judges what is in a kernel's output buffers, by the cheapest means that gives the full check's answer.
 
-Bytes that have passed before pass again. Otherwise a GPU scores them where they lie. Only a failure, which has to be
-described, and what a GPU cannot score are read back and compared on the host.
+Bytes that have passed before pass again. Where the data's rows repeat and the output's do too, bit for bit, its first
+rows stand for all. Otherwise a GPU scores the output where it lies. Only a failure, which has to be described, and what
+is left over are compared whole on the host.
 """
 
 import math
@@ -15,7 +16,7 @@ from gpubench.files import digest
 from gpubench.measure.buffers import TensorBuffer
 from gpubench.measure.check import Ruling, check, is_within
 from gpubench.measure.ledger import Errors
-from gpubench.measure.reference import SEEDED, Dataset, Reference
+from gpubench.measure.reference import Dataset, Reference
 from gpubench.ops.bounds import Bounds
 
 _BYTES_TO_SCORE = 12  # an element: its float64 value and its float32 magnitude
@@ -45,9 +46,10 @@ class Examiner:
             {name: (buffer.loaded_digest, buffer.batch_last) for name, buffer in self._inputs.items()},
             {name: buffer.digest() for name, buffer in self._outputs.items()},
         )
-        found = ledger.find(reference.page, key) or self._scored_on_device(dataset, bounds)
+        shortcut = self._scored_on_device if reference.part(dataset) == reference.case else self._scored_by_period
+        found = ledger.find(reference.page, key) or shortcut(dataset, bounds)
         if found is None:
-            data = reference.data(dataset)
+            data = reference.whole_data(dataset)
             verdict = check(reference.case, {name: one.values() for name, one in self._outputs.items()}, data, bounds)
             if verdict.failure:
                 return verdict
@@ -56,6 +58,16 @@ class Examiner:
         if for_later_runs and reference.page:
             ledger.store(reference.page, key, found)
         return Ruling(*found, bounds)
+
+    def _scored_by_period(self, dataset: Dataset, bounds: Bounds) -> Errors | None:
+        """None unless every output repeats its first rows, and those are within the bounds."""
+        part, firsts = self._reference.part(dataset), {}
+        for name, buffer in self._outputs.items():
+            if (first := buffer.period(part.outputs[name])) is None:
+                return None
+            firsts[name] = first
+        verdict = check(part, firsts, self._reference.data(dataset), bounds)
+        return None if verdict.failure else Errors(verdict.error, verdict.rms_error)
 
     def _scored_on_device(self, dataset: Dataset, bounds: Bounds) -> Errors | None:
         """None unless every output was scored there and is within the bounds."""
@@ -71,7 +83,12 @@ class Examiner:
             # Half is left for the workspaces of the tiles to come.
             if _BYTES_TO_SCORE * sum(tensor.size for tensor in tensors) > self._device.free_bytes() // 2:
                 return None
-            self._expected = {name: self._uploaded(dataset, name) for name in self._outputs}
+            _, expected, magnitudes = self._reference.data(dataset)
+            assert magnitudes is not None
+            self._expected = {
+                name: (one.uploaded(expected[name], np.dtype(float)), one.uploaded(magnitudes[name], np.dtype("f4")))
+                for name, one in self._outputs.items()
+            }
         errors, rms_errors = [], []
         for name, buffer in self._outputs.items():
             dtype = bounds.stored_as or self._reference.case.dtype_of(buffer.tensor, written=True)
@@ -81,21 +98,3 @@ class Examiner:
             if not is_within(error, rms_errors[-1], buffer.tensor.size, bounds):
                 return None
         return Errors(max(errors), max(rms_errors))
-
-    def _uploaded(self, dataset: Dataset, name: str) -> tuple[Any, Any]:
-        buffer, device = self._outputs[name], self._device
-
-        def laid_out() -> tuple[np.ndarray, np.ndarray]:
-            data = self._reference.data(dataset)
-            assert data.magnitudes is not None
-            return buffer.laid_out(data.expected[name], np.float64), buffer.laid_out(data.magnitudes[name], np.float32)
-
-        def uploaded(values: np.ndarray) -> Any:
-            target = device.allocate(values.nbytes)
-            device.upload(target, values.reshape(-1).view(np.uint8))
-            return target
-
-        expected, magnitudes = (
-            self._reference.kept((name, buffer.batch_last), laid_out) if dataset == SEEDED else laid_out()
-        )
-        return uploaded(expected), uploaded(magnitudes)

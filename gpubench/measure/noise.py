@@ -4,19 +4,27 @@ import zlib
 
 import numpy as np
 
-from gpubench.ops import DType, Tensor
+from gpubench.ops import Case, DType, Tensor, is_built_in
 from gpubench.threads import spans, thread_map
 
 _FRESH = 1 << 18  # random values that are drawn for a tensor
 _BLOCK = 131071  # a prime, so that no stride of a tensor lines up with it
 _BLOCKS_A_TASK = 16
+_LARGE = 1 << 24  # elements
 
 
-def noise(name: str, tensor: Tensor, dtype: DType, largest_integer: int = 0) -> np.ndarray:
+def is_kept_as_stored(case: Case, tensor: Tensor) -> bool:
+    """Whether large weights stay in their 16 bits on the host too. A plugin's op always gets float32 or float64."""
+    is_weights = tensor.role in ("weight", "matrix") and tensor.size >= _LARGE
+    return is_weights and case.itemsize(tensor) == 2 and is_built_in(type(case.op))
+
+
+def noise(name: str, tensor: Tensor, dtype: DType, largest_integer: int = 0, as_stored: bool = False) -> np.ndarray:
     """Uniform within the tensor's limit, or non-zero integers up to `largest_integer` either way.
 
     A large tensor's blocks are copied from random places in one ring of noise, ten times faster than drawing them.
-    The ring holds each value with both signs, so that long sums still cancel.
+    The ring holds each value with both signs, so that long sums still cancel. It is float32, or if `as_stored`
+    in the dtype's own format.
     """
     generator = np.random.default_rng(zlib.crc32(name.encode()))
     drawn = generator.random(min(tensor.size, _FRESH), np.float32) - np.float32(0.5)
@@ -29,9 +37,11 @@ def noise(name: str, tensor: Tensor, dtype: DType, largest_integer: int = 0) -> 
     ring = np.concatenate([drawn, -drawn, drawn[:_BLOCK]]) if tensor.size > _FRESH else drawn
     if tensor.source == "rectified":
         ring = np.maximum(ring, 0)
+    if as_stored:
+        ring = ring.astype(dtype.storage)
     if tensor.size <= _FRESH:
         return ring.reshape(tensor.shape)
-    values, blocks = np.empty(tensor.size, np.float32), spans(tensor.size, _BLOCK)
+    values, blocks = np.empty(tensor.size, ring.dtype), spans(tensor.size, _BLOCK)
     starts = generator.integers(2 * _FRESH, size=len(blocks))
 
     def fill(numbers: slice) -> None:

@@ -4,16 +4,17 @@ import inspect
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from gpubench.files import PACKAGE, digest
-from gpubench.measure.data import Data, chained_data, data_for, exact_inputs, exact_outputs, real_inputs
+from gpubench.measure.data import Data, chained_data, data_for, earlier_passes, exact_inputs, exact_outputs, real_inputs
 from gpubench.measure.ledger import Ledger
+from gpubench.measure.repeats import periods, repeated
 from gpubench.measure.shelf import Kept, Shelf
-from gpubench.ops import Arrays, Case
+from gpubench.ops import Arrays, Case, Op
 from gpubench.ops.hard import HardData
 from gpubench.sources import source_digest
 
@@ -26,6 +27,7 @@ class Dataset:
 
 
 SEEDED, INTEGER = Dataset("seeded data"), Dataset("integer data", is_exact=True)
+_WORTH_KEEPING = 1 << 24  # elements of inputs that are only drawn. More would crowd out references, which are dearer
 
 
 class Reference:
@@ -66,27 +68,55 @@ class Reference:
         most = 2.0 ** (self.case.precision.largest_exponent - 1)
         return all(bool((np.abs(values) < most).all()) for values in self.data(dataset).expected.values())
 
-    def kept(self, what: Hashable, make: Callable[[], Kept]) -> Kept:
+    @cached_property
+    def _earlier(self) -> list[Case]:
+        return earlier_passes(self.case, self.whole_layer)
+
+    @cached_property
+    def _periods(self) -> tuple[Case, Case]:
+        return periods(self.case, [*self._earlier, self.case])
+
+    def part(self, dataset: Dataset) -> Case:
+        """The case whose rows the dataset repeats. The seeded data repeats none, and nor does a small case's."""
+        return self.case if dataset == SEEDED else self._periods[dataset != INTEGER]
+
+    def _kept(self, what: Hashable, make: Callable[[], Kept]) -> Kept:
         """From the shelf, if an earlier visit to the case left it there."""
         return make() if self.given else self._shelf.get(self.case, (what, self.whole_layer), make)
 
     def inputs(self, dataset: Dataset) -> Arrays:
+        """Those of the dataset's `part`."""
         if self._latest and self._latest[0] == dataset:
             return self._latest[1].inputs
-        self._latest = None
-        make = exact_inputs if dataset.is_exact else real_inputs
+        self._latest, part = None, self.part(dataset)
+        hard_sets = part.op.hard_data(part.pass_, part.precision) if dataset.hard else []
+        hard = next((one for one in hard_sets if one.name == dataset.name), dataset.hard)
+        make = partial(exact_inputs if dataset.is_exact else real_inputs, part, self.whole_layer, hard)
         with self._at_work():
             if dataset != SEEDED:
-                return make(self.case, self.whole_layer, dataset.hard)
-            return self.given or self.kept("inputs", lambda: make(self.case, self.whole_layer))
+                return make()
+            is_kept = self._earlier or sum(tensor.size for tensor in part.inputs.values()) <= _WORTH_KEEPING
+            return self.given or (self._kept("inputs", make) if is_kept else make())
 
     def data(self, dataset: Dataset) -> Data:
-        """Only the latest stays in memory, unless the shelf has room."""
+        """That of the dataset's `part`. Only the latest stays in memory, unless the shelf has room."""
         if not self._latest or self._latest[0] != dataset:
             inputs = self.inputs(dataset)
             with self._at_work():
                 self._latest = dataset, self._computed(dataset, inputs)
         return self._latest[1]
+
+    def whole_data(self, dataset: Dataset) -> Data:
+        """With its rows repeated to the case's size; the inputs' only if a check may read them."""
+        data, tensors = self.data(dataset), self.case.op.tensors()
+
+        def whole(arrays: Arrays) -> Arrays:
+            return {name: repeated(v, tensors[name].shape) if name in tensors else v for name, v in arrays.items()}
+
+        if self.part(dataset) == self.case:
+            return data
+        inputs = {} if type(self.case.op).alternatives is Op.alternatives else whole(data.inputs)
+        return Data(inputs, whole(data.expected), data.magnitudes and whole(data.magnitudes))
 
     @property
     def real(self) -> Data:
@@ -94,9 +124,9 @@ class Reference:
 
     def _computed(self, dataset: Dataset, inputs: Arrays) -> Data:
         if dataset.is_exact:
-            return Data(inputs, exact_outputs(self.case, inputs), None)
+            return Data(inputs, exact_outputs(self.part(dataset), inputs), None)
         if dataset != SEEDED:
-            return data_for(self.case, inputs)
+            return data_for(self.part(dataset), inputs)
         if self.given:
             return chained_data(self.case, inputs)
-        return Data(inputs, *self.kept("outputs", lambda: data_for(self.case, inputs)[1:]))
+        return Data(inputs, *self._kept("outputs", lambda: data_for(self.case, inputs)[1:]))

@@ -14,7 +14,7 @@ from gpubench.ops.bounds import FLOAT16_LEAST_NORMAL, ROUNDOFF, Bounds
 from gpubench.ops.fields import Count, Switch
 from gpubench.ops.hard import HardData, scaled
 from gpubench.ops.inputs import Sequences
-from gpubench.ops.op import Arrays, Ports, Tensor
+from gpubench.ops.op import Arrays, Ports, Split, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.shaped import Shaped
 from gpubench.threads import spans
@@ -132,6 +132,14 @@ class Attention(Shaped):
     def terms(self, pass_: str) -> int:
         return self.key_count if pass_ == "forward" else max(self.key_count, self.steps * self.group)
 
+    def other_splits(self, pass_: str) -> list[Split | None]:
+        def part(key_heads: int) -> "Attention":
+            heads = key_heads * self.group
+            fields = {"input": self.input.of(heads * self.head_size), "heads": heads, "kv_heads": key_heads}
+            return self.model_copy(update=fields)
+
+        return [Split(self.key_heads, dict.fromkeys(self.tensors(), 1), part)]
+
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
         """A fused kernel rounds the softmax's shares to its dtype, and in the backward pass their gradients too."""
         in_a_score = (
@@ -153,9 +161,9 @@ class Attention(Shaped):
         """Among thousands of like keys, one too many or too few would be lost in the rounding."""
 
         def change(inputs: Arrays) -> Arrays:
-            edge, k = self.seen_by(np.arange(self.steps))[side], inputs["k"].repeat(self.group, 1)
+            edge, k = self.seen_by(np.arange(self.steps))[side], inputs["k"]
             before, after = (k[:, :, np.clip(edge + shift, 0, self.key_count - 1)] for shift in (-1, 0))
-            return {"q": (before + after) * np.float32(8 / math.sqrt(self.head_size))}
+            return {"q": (before + after).repeat(self.group, 1) * np.float32(8 / math.sqrt(self.head_size))}
 
         return HardData(f"queries that match the keys on either side of the mask's {name} edge", change)
 

@@ -108,6 +108,17 @@ class Dense(Weighted):
     def split(self) -> Split | None:
         return None if self.density else self.split_by("batch", self.with_batch)
 
+    def other_splits(self, pass_: str) -> list[Split | None]:
+        def narrowed(features: int) -> "Dense":
+            source = self.sequences.of(features) if self.sequences else Vector(features=features)
+            return self.model_copy(update={"input": source})
+
+        if self.density:
+            return []
+        units = self.split_by("units", lambda count: self.model_copy(update={"units": count}))
+        features = self.split_along(self.input_shape[0], narrowed) if pass_ == "gradient" else None
+        return [self.split_by_steps(), units, features]
+
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         if x := self.sparse(pass_):
             other, added = ("w", ["b"]) if pass_ == "forward" else ("dy", [])

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from gpubench.ops.fields import Count
 from gpubench.ops.hard import HardData, draws, scaled
 from gpubench.ops.inputs import Sequences, within_lengths
-from gpubench.ops.op import Arrays, Op, Tensor
+from gpubench.ops.op import Arrays, Op, Split, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.sparse import share_hit
 
@@ -44,7 +44,7 @@ class Embedding(Op):
         return {
             "x": Tensor(y.shape[:2], "integers"),
             "lengths": Tensor((self.batch,), "integers"),
-            "w": Tensor(table, "matrix"),
+            "w": Tensor(table, "matrix", looked_up=True),
             "y": y,
             "dy": y,
             "dw": Tensor(table, "matrix", always_float32=True, touched=self._present),
@@ -69,6 +69,13 @@ class Embedding(Op):
         tokens = np.random.default_rng(1).integers(self.vocabulary, size=(self.input.steps, self.batch), dtype=np.int32)
         return super().integers() | {"x": tokens}
 
+    @property
+    def magnitude_sees_the_layer(self) -> bool:
+        return False
+
+    def split(self) -> Split | None:
+        return self.split_by("units", lambda count: self.model_copy(update={"units": count}))
+
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         few = np.array([0, self.vocabulary - 1, self.vocabulary // 2], np.int32)
         repeated = HardData("repeated tokens", lambda inputs: {"x": few[draws(inputs["x"].shape, len(few))]})
@@ -77,7 +84,12 @@ class Embedding(Op):
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
         live = within_lengths(self.input.steps, inputs["lengths"])
         if pass_ == "forward":
-            return {"y": inputs["w"][inputs["x"]] * live[..., None]}
+            return {"y": inputs["w"][inputs["x"]] * live[..., None].astype(np.float32)}
         dw = np.zeros((self.vocabulary, self.units), inputs["dy"].dtype)
         np.add.at(dw, inputs["x"][live], inputs["dy"][live])
         return {"dw": dw}
+
+    def magnitude(self, pass_: str, inputs: Arrays) -> Arrays:
+        if pass_ == "forward":
+            return {"y": np.abs(self.reference(pass_, inputs)["y"])}
+        return super().magnitude(pass_, inputs)

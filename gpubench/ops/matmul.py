@@ -135,7 +135,13 @@ class Matmul(Op):
         return False
 
     def split(self) -> Split | None:
-        return None if self.sparse else self.split_by("m", lambda rows: self.model_copy(update={"m": rows}))
+        return self._split_by("m")
+
+    def other_splits(self, pass_: str) -> list[Split | None]:
+        return [self._split_by("n"), self._split_by("k")]
+
+    def _split_by(self, field: str) -> Split | None:
+        return None if self.sparse else self.split_by(field, lambda size: self.model_copy(update={field: size}))
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         left, right = (self.sparse[name].names[2] if name in self.sparse else name for name in self._operands(pass_))

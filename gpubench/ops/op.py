@@ -40,6 +40,8 @@ class Tensor:
     # Where its test values come from: the pass that writes it, or noise if none does. A ReLU's output, of which only
     # the sign is read, can be rectified noise instead, which saves a forward pass.
     source: Literal["layer", "rectified"] = "layer"
+    # A table of which the reference only picks rows, and so gets as it is stored, and not in its own precision.
+    looked_up: bool = False
 
     @property
     def size(self) -> int:
@@ -68,7 +70,8 @@ class Split:
     """An axis along which the reference's work is independent, so that it can be done a part at a time."""
 
     length: int
-    # For each tensor that runs along it, which of its axes does. Other inputs are shared, and other outputs summed.
+    # For each tensor that runs along it, which of its axes does, with a whole number of indices to a row.
+    # Other inputs are shared, and other outputs summed.
     axes: dict[str, int]
     part: Callable[[int], "Op"]  # the op whose reference takes so many of its rows
 
@@ -206,10 +209,29 @@ class Op(Fields, ABC):
         """The axis along which the reference can run in parts: the batch, unless the op has sequences or integers."""
         return None if self._has_sequences_or_integers else self.split_by("batch", self.with_batch)
 
+    def other_splits(self, pass_: str) -> list[Split | None]:
+        """More axes along which a pass can run in parts, for a case whose batch is small or whose weights are large."""
+        return []
+
+    def splits(self, pass_: str) -> list[Split]:
+        return [split for split in (self.split(), *self.other_splits(pass_)) if split]
+
+    def split_by_steps(self) -> Split | None:
+        """For an op that treats each step of a sequence by itself, and padding like any other."""
+        if not (source := self.sequences):
+            return None
+
+        def cut(steps: int) -> Op:
+            return self.model_copy(update={"input": source.model_copy(update={"steps": steps, "lengths": None})})
+
+        return self.split_along(source.steps, cut)
+
     def split_by(self, field: str, resized: Callable[[int], "Op"]) -> Split | None:
-        """Along a field: a tensor's axis is the one that grows with it. None if any grows in another way."""
-        length, axes = getattr(self, field), {}
-        larger = resized(length + 1).tensors()
+        return self.split_along(getattr(self, field), resized)
+
+    def split_along(self, length: int, resized: Callable[[int], "Op"]) -> Split | None:
+        """A tensor's axis is the one that grows with the length. None if any grows in another way."""
+        larger, axes = resized(length + 1).tensors(), {}
         for name, tensor in self.tensors().items():
             if larger[name].shape != tensor.shape:
                 growth = [*(new - old for old, new in zip(tensor.shape, larger[name].shape, strict=False)), 1]

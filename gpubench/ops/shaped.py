@@ -49,6 +49,9 @@ class Shaped(Op):
     def split(self) -> Split | None:
         return self.split_by("batch", self.with_batch)
 
+    def other_splits(self, pass_: str) -> list[Split | None]:
+        return [self.split_by_steps()]
+
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
         """A library rounds a few intermediate results to its dtype, and nothing here averages those errors out."""
         worst = super().error_bounds(pass_, precision, False, roundings).worst

@@ -26,6 +26,11 @@ _SHELF_SHARE = 0.4
 _CPU_SHELF_BYTES = 1_500_000_000
 
 
+def shelf_for(device_kind: str) -> Shelf:
+    room = int(_SHELF_SHARE * free_host_bytes())
+    return Shelf(min(room, _CPU_SHELF_BYTES) if device_kind == "cpu" else room)
+
+
 class Workbench:
     def __init__(self, request: Open, reference_work: Callable[[], AbstractContextManager[None]]) -> None:
         keep_freed_memory()
@@ -33,8 +38,7 @@ class Workbench:
         info = self.device.info
         self.flush = request.flush and info.kind == "cuda"
         self._true_outputs, self._reference_work = request.true_outputs, reference_work
-        room = int(_SHELF_SHARE * free_host_bytes())
-        self._shelf, self._ledger = Shelf(min(room, _CPU_SHELF_BYTES) if info.kind == "cpu" else room), Ledger()
+        self._shelf, self._ledger = shelf_for(info.kind), Ledger()
         self._open: tuple[Job, Bench] | None = None
         self._reference: Reference | None = None
 
@@ -105,5 +109,8 @@ class Workbench:
             kernel.release()
 
     def _make_room(self, case: Case) -> None:
-        if host_bytes(case) + case.memory_bytes > free_host_bytes():
-            self.clear()
+        """Gives up the shelf only if the memory that the allocator has kept is not enough."""
+        needed = host_bytes(case) + case.memory_bytes * self.device.shares_host_memory
+        for release in (return_freed_memory, self.clear):
+            if needed > free_host_bytes():
+                release()

@@ -16,6 +16,7 @@ from tests.corpus.layers import (
     MATMUL,
     MAX_POOL,
     SOFTMAX,
+    WIDE,
     lstm,
     max_pool,
     softmax,
@@ -131,6 +132,36 @@ def multiplies_in_tf32(op, b):
 @launching(DENSE, "large x")
 def saturates_its_output(op, b):
     b["y"][:] = np.clip(b["x"] @ b["w"].T + b["b"], 0, 255)
+
+
+@launching(WIDE, "large x")
+def clamps_in_its_last_unit_only(op, b):
+    np.matmul(b["x"], b["w"].T, out=b["y"])
+    b["y"][:, -1] = np.clip(b["x"], -65504, 65504) @ b["w"][-1]
+
+
+@launching(WIDE, "large w")
+def clamps_in_every_unit_alike(op, b):
+    b["y"][:] = (b["x"].astype(float) @ np.clip(b["w"], -8, 8).T).astype(np.float32)
+
+
+@launching(WIDE, "exact zeros")
+def skips_a_late_unit_that_starts_with_a_zero(op, b):
+    done = (b["w"][:, 0] != 0) | (np.arange(op.units) < 2048)
+    b["y"][:, done] = (b["x"] @ b["w"].T)[:, done]
+
+
+def _takes_another_units_weights(distance, said):
+    def launch(op, b):
+        np.matmul(b["x"], b["w"].T, out=b["y"])
+        b["y"][:, -1] = b["y"][:, -1 - distance]
+
+    launch.__name__ = f"takes_the_weights_of_{distance}_units_before"
+    launching(WIDE, said)(launch)
+
+
+_takes_another_units_weights(1019, "seeded data")
+_takes_another_units_weights(1021, "integer data")
 
 
 @launching(SOFTMAX, "large logits")

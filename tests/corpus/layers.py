@@ -9,6 +9,8 @@ from tests.shapes import image, sequences
 
 MATMUL = Case(Matmul(m=64, n=64, k=256), "forward")
 DENSE = Case(Dense(input=Vector(features=96), batch=16, units=40, relu=True), "forward")
+# Large enough for the rows of its exact and hard data to repeat, every 1019 and 1021 units.
+WIDE = Case(Dense(input=Vector(features=1024), batch=8, units=2200, bias=False), "forward")
 CONV = Case(Conv(input=image(16, 12, 12), batch=4, filters=8, kernel=3, padding=1), "forward")
 SOFTMAX = Case(SoftmaxLoss(input=Vector(features=1000), batch=8), "forward")
 MAX_POOL = Case(MaxPool(input=image(2, 20, 20), batch=2, kernel=5, stride=3), "forward")

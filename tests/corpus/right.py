@@ -13,6 +13,7 @@ from tests.corpus.layers import (
     MATMUL,
     MAX_POOL,
     SOFTMAX,
+    WIDE,
     lstm,
     max_pool,
     softmax,
@@ -26,6 +27,12 @@ INEXACT, inexact_binding, inexact = collector()
 @launching(MATMUL)
 def blas(op, b):
     np.matmul(b["x"], b["w"], out=b["y"])
+
+
+@launching(WIDE)
+def splits_the_sums_of_its_last_units(op, b):
+    np.matmul(b["x"], b["w"].T, out=b["y"])
+    b["y"][:, 2048:] = sum(b["x"][:, part::3] @ b["w"][2048:, part::3].T for part in range(3))
 
 
 def _one_by_one(b, order):

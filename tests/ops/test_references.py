@@ -7,6 +7,7 @@ from gpubench import ops
 from gpubench.measure import data
 from gpubench.ops import AvgPool, Case, Conv, MaxPool
 from gpubench.ops.probes import Probe
+from gpubench.threads import spans
 from tests.examples import images
 from tests.shapes import AWKWARD, WORKLOADS, cases, image, random_op
 
@@ -79,6 +80,8 @@ def test_no_op_changes_with_the_size_of_its_chunks(op, monkeypatch):
         whole = data.real_data(case)
         with monkeypatch.context() as patch:
             patch.setattr("gpubench.measure.evaluation._CHUNK", 1)
+            patch.setattr("gpubench.measure.evaluation._LARGEST_CHUNK", 1)
+            patch.setattr("gpubench.measure.evaluation._LEAST_RUN", 1)
             patch.setattr("gpubench.ops.conv._WINDOW_ELEMENTS", 1)
             patch.setattr("gpubench.ops.conv._LEAST_PIXELS", 3)
             parts = data.real_data(case)
@@ -86,6 +89,22 @@ def test_no_op_changes_with_the_size_of_its_chunks(op, monkeypatch):
             np.testing.assert_allclose(parts.expected[name], values, rtol=1e-12, atol=1e-13)
         for name, values in whole.magnitudes.items():
             np.testing.assert_allclose(parts.magnitudes[name], values, rtol=1e-5)
+
+
+@pytest.mark.parametrize("op", [*AWKWARD.values(), *WORKLOADS.values()], ids=lambda op: op.name)
+def test_every_axis_that_an_op_offers_gives_the_result_of_the_whole(op, monkeypatch):
+    for case in cases(op):
+        inputs = data.real_inputs(case)
+        with monkeypatch.context() as patch:
+            patch.setattr("gpubench.measure.evaluation._split", lambda case: None)
+            whole = data.data_for(case, inputs)
+            patch.setattr("gpubench.measure.evaluation._chunks", lambda case, split: spans(split.length, 3))
+            for split in op.splits(case.pass_):
+                patch.setattr("gpubench.measure.evaluation._split", lambda case, split=split: split)
+                parts = data.data_for(case, inputs)
+                for name in case.outputs:
+                    np.testing.assert_allclose(parts.expected[name], whole.expected[name], rtol=1e-12, atol=1e-13)
+                    np.testing.assert_allclose(parts.magnitudes[name], whole.magnitudes[name], rtol=1e-5)
 
 
 def test_a_wide_window_on_one_large_image_takes_little_memory():
