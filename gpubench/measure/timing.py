@@ -35,6 +35,9 @@ class Timer:
         self.launch = launch
         self._device, self._flush, self._restore = device, flush, restore
         graph = (launch.record or device.capture)(launch) if launch.capturable else None
+        if launch.record and not graph:  # a library that failed part of the way may have let go of its last outputs
+            restore()
+            launch(device.stream)
         self.replay: Replay = graph or (lambda: launch(device.stream))
         self.method = "graph" if graph else "clock" if device.info.kind == "cpu" else "launch"
         self._delay_ms = _GRAPH_DELAY_MS if graph else _LAUNCH_DELAY_MS

@@ -42,6 +42,13 @@ def test_the_vendor_is_right_in_every_16_bit_case_that_it_claims(cpu, dtype):
     assert checked >= {"dense", "matmul", "max_pool", "lrn", "embedding", "softmax_loss"}
 
 
+def test_a_cpu_without_16_bit_convolutions_converts_to_float32(cpu, monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
+    dtypes, conv2d = set(), torch.nn.functional.conv2d
+    monkeypatch.setattr(torch.nn.functional, "conv2d", lambda x, *rest: dtypes.add(x.dtype) or conv2d(x, *rest))
+    assert check(cpu, AWKWARD["conv-strided"], "bfloat16") and dtypes == {torch.float32}
+
+
 def test_float32_never_runs_as_tf32(cpu):
     torch.backends.cudnn.conv.fp32_precision = "tf32"
     assert_right(cpu, kernel_for("torch", Case(AWKWARD["matmul-nn"], "forward"), cpu.info), {})

@@ -116,6 +116,19 @@ def test_a_function_that_waits_is_launched_directly_and_later_captures_work(requ
     assert assert_right(device, mine(torch.matmul, device), {}).bound.timer.method == "graph"
 
 
+def test_a_function_that_spoils_its_last_output_before_it_refuses_a_capture_passes(cpu, fake):
+    """As one that keeps graphs of its own does."""
+    last = [np.zeros(1)]
+
+    def reusing(x, w):
+        last[0].fill(0)
+        torch.cuda.synchronize()
+        last[0] = x.numpy() @ w.numpy()
+        return torch.from_numpy(last[0])
+
+    assert assert_right(cpu, mine(reusing, cpu), {}).exact == "passed"
+
+
 def test_one_launch_records_a_step_of_many_which_keeps_only_the_outputs_that_are_not_discarded(device):
     made = []
 

@@ -39,10 +39,18 @@ def lacks_16_bit_convolution(kernel: TorchKernel) -> str | None:
 class TorchConv(TorchWeighted):
     prepares = False
 
-    def unsupported(self) -> str | None:
-        return lacks_16_bit_convolution(self) or super().unsupported()
-
     def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
+        if not lacks_16_bit_convolution(self):
+            return self._convolution(tile, tensors)
+
+        def widened() -> tuple[Any, ...]:
+            """As a user of such a CPU would, with the conversions inside the time."""
+            results = self._convolution(tile, {name: tensors[name].float() for name in self.inputs})()
+            return tuple(result.to(tensors[name].dtype) for name, result in zip(self.outputs, results, strict=False))
+
+        return widened
+
+    def _convolution(self, tile: Tile, tensors: Tensors) -> PassFunction:
         op = self.op
         assert isinstance(op, Conv)
         (top, bottom), (left, right) = op.padding
