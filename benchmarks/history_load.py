@@ -10,6 +10,8 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+from msgspec import structs
+
 from gpubench.results import Run, read_run, write_run
 
 CASES, MOST_S, MOST_BYTES = 100, 10, 1e9
@@ -25,7 +27,7 @@ def widened(result: Path) -> Run:
     """A real result with its cases repeated, as distinct ones, to make CASES."""
     run = read_run(result)
     run.cases = [
-        case.model_copy(update={"layer": f"layer{index}", "shape": case.shape | {"batch": index + 1}})
+        structs.replace(case, layer=f"layer{index}", shape=case.shape | {"batch": index + 1})
         for index, case in zip(range(CASES), itertools.cycle(run.cases))
     ]
     return run

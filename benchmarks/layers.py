@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.peer import interleaved_ms, open_beside_pytorch, tuned
 from gpubench.measure.ceilings import measure_ceilings
-from gpubench.results.frames import VENDOR
+from gpubench.results.roofline import VENDOR
 
 SUITE = Path(__file__).with_suffix(".toml")
 # Over PyTorch on a CPU. On a GPU, attention over PyTorch's fused kernel in float16, and the rest over copy bandwidth.

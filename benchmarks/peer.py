@@ -13,7 +13,7 @@ from gpubench.measure.stopping import WARM_UP_S, Stopping
 from gpubench.measure.timing import measure
 from gpubench.ops import Case
 from gpubench.results import CaseResult
-from gpubench.results.frames import VENDOR
+from gpubench.results.roofline import VENDOR
 from gpubench.runner.options import Options
 from gpubench.suite import expand
 

@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from gpubench.analysis.gate import FAILING
+from gpubench.report.ruling import FAILING
 
 PLUGIN = """
 import numpy as np

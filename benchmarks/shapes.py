@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.peer import interleaved_ms, open_beside_pytorch, tuned
 from gpubench.devices import Device
 from gpubench.measure.stopping import Stopping
-from gpubench.results.frames import VENDOR
+from gpubench.results.roofline import VENDOR
 
 CPU_SUITES = [(name, batch) for name in ("mobilenetv2", "resnet50") for batch in (1, 32)]
 CPU_SUITES += [("bert-base", 0), ("decoder-7b-decode", 0)]

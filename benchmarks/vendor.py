@@ -12,7 +12,7 @@ from benchmarks.peer import interleaved_ms, open_beside_pytorch
 from gpubench.backends import kernel_for
 from gpubench.cli.progress import ConsoleProgress
 from gpubench.results import Run
-from gpubench.results.frames import VENDOR
+from gpubench.results.roofline import VENDOR
 from gpubench.runner.doctor import find_devices
 from gpubench.suite import Selection, expand
 

@@ -2,6 +2,8 @@
 
 import argparse
 
+from msgspec import structs
+
 from benchmarks.peer import STOPPING, interleaved_ms, open_beside_pytorch, tuned
 from gpubench.backends import Launch, kernel_for
 from gpubench.backends.sparse import sparse_form
@@ -10,7 +12,7 @@ from gpubench.measure.bench import Bench, Reference
 from gpubench.measure.stopping import WARM_UP_S
 from gpubench.measure.timing import Timer, measure
 from gpubench.ops import Dense, Matmul
-from gpubench.results.frames import VENDOR
+from gpubench.results.roofline import VENDOR
 
 LAYERS = {"char-lstm": ["lstm1", "lstm2"], "padded-tagger": ["lstm"], "gru-ctc": ["gru1", "gru2", "ctc"]}
 SPARSE = ["fc1", "sparse-dense"]
@@ -49,7 +51,7 @@ def against_scipy(device: Device) -> list[float]:
         )
         assert csr is not None
         x = csr.matrix(reference.real.inputs)
-        kernels = [kernel_for("cpu", case, info) for info in (device.info, device.info.model_copy(update={"units": 1}))]
+        kernels = [kernel_for("cpu", case, info) for info in (device.info, structs.replace(device.info, units=1))]
         bound = [Bench(device, kernel, reference).bind(result.tile or {}) for kernel in kernels]
         scipy = Timer(device, Launch(lambda stream, x=x, w=w: x @ w), flush=False)  # type: ignore[misc]
         ms, single_ms, theirs = (

@@ -7,13 +7,13 @@ from gpubench.version import __version__
 
 if TYPE_CHECKING:
     from gpubench.analysis import compare
-    from gpubench.results import load_results
+    from gpubench.results.frames import load_results
     from gpubench.runner import run
     from gpubench.suite import load_suite
 
 __all__ = ["__version__", "compare", "load_results", "load_suite", "run"]
 
-_HOMES = {"compare": "analysis", "load_results": "results", "load_suite": "suite", "run": "runner"}
+_HOMES = {"compare": "analysis", "load_results": "results.frames", "load_suite": "suite", "run": "runner"}
 
 
 def __getattr__(name: str) -> Any:

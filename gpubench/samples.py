@@ -1,36 +1,30 @@
 """What a set of timed samples says of its own median."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
-_NOISY = {"cuda": 0.02, "cpu": 0.10}  # the median's uncertainty, by the kind of device
-_WILD = 5  # times that limit, in spread
+NOISY = {"cuda": 0.02, "cpu": 0.10}  # the median's uncertainty, by the kind of device
+WILD = 5  # times that limit: a spread at which the median says little of the samples
+
+
+def scatter(samples: Sequence[float]) -> tuple[float, float]:
+    """Half the interquartile range, and half the median's distribution-free 95% interval, both over the median.
+
+    Under six samples have no such interval, so their whole range stands in. One sample gives NaNs.
+    """
+    ordered, last = sorted(samples), len(samples) - 1
+    if last < 1 or not (twice_median := ordered[last // 2] + ordered[-1 - last // 2]):
+        return (math.nan, math.nan) if last < 1 else (0.0, 0.0)
+    at, part = last // 4, last % 4 / 4
+    middle_half = (ordered[-1 - at] - ordered[at]) * (1 - part) + (ordered[-2 - at] - ordered[at + 1]) * part
+    rank = max(0, int((last + 2 - 1.96 * math.sqrt(last + 1)) / 2) - 1)
+    return middle_half / twice_median, (ordered[-1 - rank] - ordered[rank]) * (1 + (last < 5)) / twice_median
 
 
 def median_uncertainty(samples: Sequence[float]) -> float:
-    """Half the width of the median's distribution-free 95% interval, over the median. Infinite under six samples."""
-    count, median = len(samples), statistics.median(samples)
-    if count < 6:
-        return math.inf
-    ordered = sorted(samples)
-    rank = max(0, math.floor((count + 1 - 1.96 * math.sqrt(count)) / 2) - 1)
-    width = ordered[-1 - rank] - ordered[rank]
-    return width / (2 * median) if median else 0.0
-
-
-def spread(samples: Sequence[float]) -> float | None:
-    """Half the interquartile range, over the median."""
-    if len(samples) < 2 or not statistics.median(samples):
-        return None
-    low, middle, high = statistics.quantiles(samples, method="inclusive")
-    return (high - low) / (2 * middle)
-
-
-def is_wild(samples: Sequence[float], kind: str) -> bool:
-    """Whether they lie so far apart that their median says little of them."""
-    return (spread(samples) or 0) > _WILD * _NOISY.get(kind, math.inf)
+    """Infinite under six samples."""
+    return scatter(samples)[1] if len(samples) >= 6 else math.inf
 
 
 def is_noisy(samples: Sequence[float], kind: str) -> bool:
-    return _NOISY[kind] < median_uncertainty(samples) < math.inf or is_wild(samples, kind)
+    return NOISY[kind] < median_uncertainty(samples) < math.inf or scatter(samples)[0] > WILD * NOISY[kind]

@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from gpubench.devices.toolchain import toolchain
 from gpubench.files import PACKAGE
 from gpubench.suite import Selection, expand, load_suite
 
-LIMITS = {"shared_bytes_per_unit": 167936, "shared_bytes_per_block": 166912, "threads_per_unit": 2048}
+LIMITS: dict[str, Any] = {"shared_bytes_per_unit": 167936, "shared_bytes_per_block": 166912, "threads_per_unit": 2048}
 DEVICE = DeviceInfo(kind="cuda", name="any", architecture="sm_80", units=108, **LIMITS)
 
 

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from gpubench.results import Run, write_run
+from gpubench.results.store import record
 
 DAY_ONE = datetime(2025, 1, 1, tzinfo=UTC)
 
@@ -24,7 +25,7 @@ def made_up(day, cases, device="Card A", hardware=(), **changes):
         "software": {"driver": "580", "commit": f"c{day:07}"}, "ceilings": {"copy": 1000, "float32": 10000},
         "cases": [one if isinstance(one, dict) else case(index, one) for index, one in enumerate(cases)],
     }  # fmt: skip
-    return Run.model_validate(fields | changes)
+    return record(Run, fields | changes)
 
 
 def save(path, *arguments, **changes):

@@ -1,4 +1,4 @@
-"""Comparisons, the regression gate and change points: functions over numbers and frames that touch no device."""
+"""Comparisons, the regression gate and change points: functions of the table of results, or of plain numbers."""
 
 from gpubench.analysis.changes import change_points
 from gpubench.analysis.comparison import compare

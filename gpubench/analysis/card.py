@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gpubench.devices.conditions import CardState, Conditions
 from gpubench.devices.datasheets import LANE_GB_S, WIRED_WITH_8_LANES, datasheet
-from gpubench.results import CaseResult, Run
+from gpubench.results import Run
 
+Probed = Any  # a probe's row of the table, as a named tuple
 # A fault makes the card unhealthy. A low figure is worth a look, and a measured one has nothing to be held to.
 Grade = Literal["ok", "low", "fault", "measured", "not run"]
 
@@ -38,7 +39,7 @@ class Link:
     generation: int | None = None
 
 
-def card_of(case: CaseResult) -> CardState:
+def card_of(case: Probed) -> CardState:
     return (case.examination and case.examination.card) or CardState()
 
 
@@ -46,9 +47,9 @@ def _link_text(lanes: int, generation: int) -> str:
     return f"x{lanes}" + f" gen {generation}" * bool(generation)
 
 
-def link_of(run: Run) -> Link:
+def link_of(run: Run, cases: list[Probed]) -> Link:
     """Judges the PCIe link by its best state during the host copies, since an idle link narrows and slows."""
-    copies = [case for case in run.cases if case.op == "host_copy" and card_of(case).link_width]
+    copies = [case for case in cases if case.op == "host_copy" and card_of(case).link_width]
     if not copies:
         return Link(Vital("PCIe link", "", "not run", cause=_UNREPORTED))
     card = max(map(card_of, copies), key=lambda one: (one.link_width, one.link_generation or 0))
@@ -78,7 +79,7 @@ def link_of(run: Run) -> Link:
     return Link(Vital("PCIe link", found, "fault", due, cause), due_lanes, due_generation)
 
 
-def memory_records(cases: list[CaseResult]) -> Iterator[Vital]:
+def memory_records(cases: list[Probed]) -> Iterator[Vital]:
     def most(name: str) -> int | None:
         return max((value for case in cases if (value := getattr(card_of(case), name)) is not None), default=None)
 
@@ -129,7 +130,7 @@ def _has_slow_clock(seen: Conditions) -> bool:
     return bool(seen.clock_mhz and seen.clock_mhz < _SLOW_CLOCK * (seen.max_clock_mhz or 0))
 
 
-def why_slow(case: CaseResult) -> str:
+def why_slow(case: Probed) -> str:
     """Names what held back a probe that ran on the card: heat, a power limit or a low clock."""
     seen, default_w = case.conditions or Conditions(), card_of(case).default_power_limit_w
     if any("thermal" in reason for reason in seen.throttle_reasons):
@@ -144,7 +145,7 @@ def why_slow(case: CaseResult) -> str:
     return "the driver shows no cause"
 
 
-def throttling(cases: list[CaseResult]) -> Vital:
+def throttling(cases: list[Probed]) -> Vital:
     """A change of clock also sets a throttle bit for a moment, so one that is not known to have lasted needs proof."""
     seen = [(case, case.conditions) for case in cases if case.conditions and case.conditions.clock_mhz]
     if not seen:

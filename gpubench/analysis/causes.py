@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gpubench.results import CaseResult, Run
-from gpubench.results.frames import roofline
+from gpubench.results.table import Row
 
 _AT_THE_ROOF = 0.75
 _WASTEFUL = 0.8  # the share of tiles, or of a grid's waves, that has to be used
@@ -17,8 +16,8 @@ class Cause(NamedTuple):
     advice: str
 
 
-def _of_the_grid(case: CaseResult, units: int) -> list[Cause]:
-    usage, causes = case.usage, []
+def _of_the_grid(case: Row) -> list[Cause]:
+    usage, units, causes = case["usage"], case["header"].device.units, []
     if usage is None:
         return []
     if usage.local_bytes:
@@ -41,15 +40,14 @@ def _of_the_grid(case: CaseResult, units: int) -> list[Cause]:
     return causes
 
 
-def causes_of(case: CaseResult, run: Run) -> list[Cause]:
-    """The likely reasons for a case's time, the likeliest first. There is always at least one."""
-    least_ms, limit = roofline(case, run.ceilings)
-    ms, floor_ms = case.median_ms or math.nan, run.launch_floor_ms.get(case.timing.method if case.timing else "", 0)
-    share = (least_ms or math.nan) / ms
-    if "near_floor" in case.flags:
+def causes_of(case: Row) -> list[Cause]:
+    """The likely reasons for the time of a row with its rates, the likeliest first. There is always at least one."""
+    ms, share, limit = case["median_ms"], case["roofline"], case["limit"]
+    floor_ms = case["header"].launch_floor_ms.get(case["method"], 0)
+    if "near_floor" in case["flags"]:
         evidence = f"an empty launch takes {min(floor_ms / ms, 1):.0%} as long"
         return [Cause("launch overhead", evidence, "a larger batch, fusing it with a neighbour, or --step")]
-    if disturbed := [flag for flag in ("shared", "throttled") if flag in case.flags and share < _AT_THE_ROOF / 2]:
+    if disturbed := [flag for flag in ("shared", "throttled") if flag in case["flags"] and share < _AT_THE_ROOF / 2]:
         return [Cause(f"a {disturbed[0]} device", f"{share:.0%} of the roofline", "running it again undisturbed")]
     moving = Cause(
         "memory bandwidth", f"{share:.0%} of the copy rate", "a narrower dtype, or fusing it with a neighbour"
@@ -57,15 +55,15 @@ def causes_of(case: CaseResult, run: Run) -> list[Cause]:
     if share >= _AT_THE_ROOF:
         advice = "a narrower dtype; tuning has little left to give"
         return [moving if limit == "memory" else Cause("arithmetic", f"{share:.0%} of the measured peak", advice)]
-    causes = _of_the_grid(case, run.device.units)
-    if case.tile_fill is not None and case.tile_fill < _WASTEFUL:
-        evidence = f"{1 - case.tile_fill:.0%} of its tiles' area is padding"
+    causes = _of_the_grid(case)
+    if case["tile_fill"] < _WASTEFUL:
+        evidence = f"{1 - case['tile_fill']:.0%} of its tiles' area is padding"
         causes.insert(
             0, Cause("tile padding", evidence, "a tile that divides the shape, or sizes that are multiples of 16")
         )
     if causes:
         return causes
     ceiling = "copy rate" if limit == "memory" else "measured peak"
-    evidence = "it has no roofline" if least_ms is None else f"{share:.0%} of the {ceiling}"
-    advice = "more --trials or --budget" + (", then Nsight Compute" if run.device.kind == "cuda" else "")
+    evidence = "it has no roofline" if math.isnan(share) else f"{share:.0%} of the {ceiling}"
+    advice = "more --trials or --budget" + (", then Nsight Compute" if case["device_kind"] == "cuda" else "")
     return [Cause("nothing that stands out", evidence, advice)]

@@ -1,43 +1,33 @@
-"""Narrows stored results by layer, pass and dtype."""
+"""Narrows a table by layer, pass and dtype."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeVar
+
+import pandas as pd
 
 from gpubench.errors import InputError, suggest
 from gpubench.suite import Selection
 from gpubench.suite.selection import named_dtypes, named_passes
 
-Item = TypeVar("Item")
 
-
-class About(NamedTuple):
-    layer: str
-    pass_: str
-    dtype: str
-    work: str
-
-
-def chosen(sides: Sequence[list[Item]], about: Callable[[Item], About], selection: Selection) -> list[list[Item]]:
-    """Each side's cases that match. A side that calls those layers by other names keeps the same work."""
-    if not (selection.layers or selection.passes or selection.dtypes):
-        return list(sides)
-    known = [[(about(item), item) for item in side] for side in sides]
-    for option, field, wanted in (("--pass", 1, named_passes(selection)), ("--dtype", 2, named_dtypes(selection))):
-        present = sorted({facts[field] for side in known for facts, _ in side})
-        if missing := [name for name in wanted if name not in present]:
-            raise InputError(f"{option}: these results have no {missing[0]}, only {', '.join(present)}")
-        known = [[pair for pair in side if not wanted or pair[0][field] in wanted] for side in known]
-    names, matches = sorted({facts.layer for side in known for facts, _ in side}), set[str]()
-    for pattern in selection.layers:
-        found = {
-            name
-            for name in names
-            if any(one == pattern or fnmatchcase(one, pattern) for one in (name, name.partition("@")[0]))
-        }
-        if not found:
-            raise InputError(f"--layer: no layer matches '{pattern}'; {suggest(pattern, names)}")
+def matching(layers: pd.Series, patterns: Sequence[str], among: str = "layer") -> pd.Series:
+    """Which layers any pattern names, or all if there is none. A layer's name also stands for its variants."""
+    names, matches = sorted(set(layers)), set[str]()
+    for pattern in patterns:
+        forms = ((name, one) for name in names for one in (name, name.partition("@")[0]))
+        if not (found := {name for name, one in forms if one == pattern or fnmatchcase(one, pattern)}):
+            raise InputError(f"--layer: no {among} matches '{pattern}'" + f"; {suggest(pattern, names)}" * bool(names))
         matches |= found
-    named = [[pair for pair in side if not selection.layers or pair[0].layer in matches] for side in known]
-    work = {facts.work for side in named for facts, _ in side}
-    return [[item for facts, item in own or side if facts.work in work] for own, side in zip(named, known, strict=True)]
+    return layers.isin(matches if patterns else names)
+
+
+def chosen(table: pd.DataFrame, selection: Selection) -> pd.DataFrame:
+    """Each side's rows that match. A side that calls those layers by other names keeps the same work."""
+    for column, wanted in (("pass", named_passes(selection)), ("dtype", named_dtypes(selection))):
+        present = sorted(set(table.loc[~table["is_step"], column]))
+        if missing := [name for name in wanted if name not in present]:
+            raise InputError(f"--{column}: these results have no {missing[0]}, only {', '.join(present)}")
+        table = table[table[column].isin(wanted)] if wanted else table
+    is_named = matching(table["layer"], selection.layers)
+    has_names = table["side"].isin(table.loc[is_named, "side"])
+    return table[is_named | (~has_names & table["work"].isin(table.loc[is_named, "work"]))]

@@ -1,159 +1,111 @@
-"""Sets runs side by side, case by case."""
+"""Sets the sides' cases and measured steps beside the base's."""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import pandas as pd
 
-from gpubench.analysis.choice import About, chosen
-from gpubench.analysis.sides import Reading, Side, load_sides
+from gpubench.analysis.sides import pooled, read_timed, with_sides
+from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.errors import InputError
-from gpubench.results import FAILED
+from gpubench.results.format import BEST, FAILED, JOINT, MODULE
+from gpubench.results.frames import with_rates
+from gpubench.results.steps import fastest
 from gpubench.results.store import Source
-from gpubench.results.weights import JOINT
-from gpubench.suite import Selection
+from gpubench.results.table import Row, rows_in
 
 THRESHOLD = 0.03
 COMPARED = ("faster", "slower", "same", "unclear")
-
-Name = TypeVar("Name")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    sides: list[Side]  # the base first
-    best: bool  # each side's fastest kernel for a case, rather than like kernel with like
-    frame: pd.DataFrame  # a row for each case and each side but the base
+_OF_THE_CASE = ("layer", "op", "pass", "dtype", "batch", "backend", "kernel", "shape", "sweep", "step")
+_OF_EACH_SIDE = ("backend", "tile", "roofline", "energy_j", "flags")
 
 
 def compare(base: Source, *others: Source, best: bool = False, threshold: float = THRESHOLD) -> pd.DataFrame:
     """Compares result files, folders or runs with the first. `speedup` is the base's time over the other's."""
-    return compare_sides(load_sides([base, *others], warnings.warn), best, threshold).frame
+    sides = pooled(with_sides(read_timed([base, *others], warnings.warn)))
+    return compared(sides, best or needs_best(sides), threshold)
 
 
-def compare_sides(
-    sides: Sequence[Side], best: bool, threshold: float, selection: Selection | None = None
-) -> Comparison:
-    if len(sides) < 2:
+def needs_best(sides: pd.DataFrame) -> bool:
+    """Two models are each at their best on other backends, and a CPU and a GPU have none in common but the vendor's."""
+    models = sides["device"].where(sides["device_kind"] == "cuda", sides["device_kind"])
+    having = sides[~sides["is_step"]].groupby("implementation")["side"].nunique()
+    return models.nunique() > 1 or not (having == sides["side"].nunique()).any()
+
+
+def at_their_best(sides: pd.DataFrame) -> pd.DataFrame:
+    """Each side's fastest backend for a case, and the step that it measured with those."""
+    has_best = (sides["backend"] == BEST).groupby([sides["side"], sides["work"]]).transform("any")
+    is_other_step = (has_best & (sides["backend"] != BEST)) | (sides["backend"] == MODULE)
+    return fastest(sides[~is_other_step], ["side", "layer", "work"])
+
+
+def evidence_of(base: Row, other: Row) -> Evidence:
+    """From the samples of two rows, or of two sums."""
+    ratio, margin = other["median_ms"] / base["median_ms"], math.hypot(base["uncertainty"], other["uncertainty"])
+    return Evidence(ratio, margin, base["disturbed"] or other["disturbed"], other["too_low"], base["too_low"])
+
+
+def unlike(base: Row, other: Row) -> str | None:
+    """Why two times have no ratio, if they have none."""
+    if base[JOINT] != other[JOINT]:
+        return "unlike work: PyTorch runs both backward passes of this layer at once"
+    if base["device_kind"] == other["device_kind"] and {base["flush"], other["flush"]} == {True, False}:
+        return "unlike timing: one flushed the L2 cache and the other did not"
+    if base["is_step"] and {base["method"], other["method"]} == {"graph", "launch"}:
+        return "unlike timing: one step was a graph, and the other was launched from the host"
+    return None
+
+
+def compared(sides: pd.DataFrame, best: bool, threshold: float) -> pd.DataFrame:
+    """A row for each case and each side but the base. With `best` a side is at its fastest, else like meets like."""
+    if (names := list(sides["side"].unique())) == names[:1]:
         raise InputError("compare needs two or more results, or a folder with results from two or more devices")
-    readings = chosen([side.readings() for side in sides], _about, selection or Selection())
-    kernels = [{(reading.case.backend, reading.case.kernel_key) for reading in side} for side in readings]
-    # Two models are each at their best on other backends, and a CPU and a GPU have none in common but the vendor's.
-    models = {(device.kind, device.kind == "cuda" and device.name) for device in (side.latest.device for side in sides)}
-    best = best or not set.intersection(*kernels) or len(models) > 1
-    dtypes = [{reading.case.dtype for reading in side if reading.median_ms} for side in readings]
-    tables = [_fastest(side, lambda reading: _identity(reading, best)) for side in readings]
+    rows = with_rates(at_their_best(sides) if best else sides)
+    kernels = "" if best else rows["job"].mask(rows["is_step"], rows["backend"])
+    rows["identity"] = rows["work"] + kernels
+    found = {(row["side"], row["identity"]): row for row in rows_in(fastest(rows, ["side", "identity"]))}
+    dtypes = set(zip(*(rows.loc[rows["median_ms"].notna(), name] for name in ("side", "dtype")), strict=True))
     # The base's layers are the step. Equal layers are one case, counted for each.
-    slots = _fastest(readings[0], lambda reading: (reading.case.layer, _identity(reading, best)))
-    named = {identity for _, identity in slots}
-    for table in tables[1:]:
-        slots |= {(one.case.layer, identity): one for identity, one in table.items() if identity not in named}
-        named |= set(table)
-    rows = []
-    for number, ((layer, identity), slot) in enumerate(slots.items()):
-        case = slot.case
-        found = [table.get(identity) for table in tables]
-        facts = {
-            "layer": layer,
-            "op": case.op,
-            "pass": case.pass_,
-            "dtype": case.dtype,
-            "batch": case.batch,
-            "case": number,
-            "repeat": slot.weight,
-        }
-        facts |= {"backend": "best", "kernel": "builtin"} if best else {"backend": case.backend, "kernel": case.kernel}
+    slots = rows[(rows["side"] == names[0]) | ~rows["identity"].duplicated()]
+    pairs = []
+    for number, slot in enumerate(rows_in(slots.drop_duplicates(["layer", "identity"]))):
+        facts = {name: slot[name] for name in _OF_THE_CASE} | {"case": number, "repeat": slot["weight"]}
+        facts |= {"backend": BEST, "kernel": "builtin"} if best else {}
         # A card that lacks a dtype does not take it out of the others' comparison.
-        having = [index for index, has in enumerate(dtypes) if case.dtype in has]
-        first = having[0] if len(having) > 1 else 0
-        pairs = [
-            facts
-            | {"base": sides[first].name, "other": side.name}
-            | _pair(found[first], reading, sides[first], side, threshold)
-            for side, reading in zip(sides[first + 1 :], found[first + 1 :], strict=True)
-        ]
-        shared = all(pair["verdict"] in COMPARED for index, pair in enumerate(pairs, first + 1) if index in having)
-        more = {
-            "work": case.work,
-            "shape": case.shape,
-            "flops": case.flops,
-            "sweep": case.sweep,
-            "variant_of": case.variant_of,
-        }
-        rows += [
-            pair | {"shared": shared and pair["verdict"] in COMPARED, "layer_repeat": case.repeat} | more
-            for pair in pairs
-        ]
-    if not rows:
-        raise InputError("these results have no cases")
-    return Comparison(list(sides), best, pd.DataFrame(rows))
+        having = [name for name in names if (name, slot["dtype"]) in dtypes]
+        base, *others = names[names.index(having[0]) if len(having) > 1 else 0 :]
+        each = {name: found.get((name, slot["identity"])) for name in (base, *others)}
+        own = [facts | _pair(base, other, each[base], each[other], threshold) for other in others]
+        is_shared = all(pair["verdict"] in COMPARED for pair in own if pair["other"] in having)
+        pairs += [pair | {"shared": is_shared and pair["verdict"] in COMPARED} for pair in own]
+    return pd.DataFrame(pairs)
 
 
-def _about(reading: Reading) -> About:
-    case = reading.case
-    return About(case.layer, case.pass_, case.dtype, case.work)
-
-
-def _identity(reading: Reading, best: bool) -> tuple[str, ...]:
-    case = reading.case
-    return (case.work,) if best else (case.work, case.backend, case.kernel_key)
-
-
-def _rank(reading: Reading) -> tuple[bool, bool, float]:
-    return not reading.median_ms, JOINT in reading.case.flags, reading.median_ms or 0
-
-
-def _fastest(readings: list[Reading], name_of: Callable[[Reading], Name]) -> dict[Name, Reading]:
-    table: dict[Name, Reading] = {}
-    for reading in readings:
-        if _rank(reading) < _rank(table.setdefault(name_of(reading), reading)):
-            table[name_of(reading)] = reading
-    return table
-
-
-def _pair(base: Reading | None, other: Reading | None, base_side: Side, side: Side, threshold: float) -> dict[str, Any]:
-    row: dict[str, Any] = dict.fromkeys(("speedup", "low", "high", "ratio"), math.nan) | {"note": ""}
-    row["other_failed"] = other is not None and other.case.status in FAILED
-    for prefix, reading in (("base", base), ("other", other)):
-        case = reading.case if reading else None
-        row |= {
-            f"{prefix}_ms": reading.median_ms if reading and reading.median_ms else math.nan,
-            f"{prefix}_backend": case and case.backend,
-            f"{prefix}_tile": case and case.tile,
-            f"{prefix}_roofline": reading and reading.roofline,
-            f"{prefix}_energy_j": case and case.energy_j,
-        }
-    for reading, owner in ((base, base_side), (other, side)):
-        if reading and not reading.median_ms:
-            verdict = "unmatched" if reading.case.status == "skipped" else "failed"
-            return row | {"verdict": verdict, "note": f"{reading.case.status} on {owner.name}: {reading.case.reason}"}
-    if not (base and other and base.median_ms and other.median_ms):
-        return row | {"verdict": "unmatched", "note": f"not run on {(side if base else base_side).name}"}
-    first, second = base.case.timing, other.case.timing
-    if JOINT in {*base.case.flags} ^ {*other.case.flags}:
+def _pair(base_name: str, name: str, base: Row | None, other: Row | None, threshold: float) -> Row:
+    row: Row = {"base": base_name, "other": name} | dict.fromkeys(("speedup", "low", "high", "ratio"), math.nan)
+    row |= {"note": "", "judged": False, "other_status": other and other["status"]}
+    for prefix, one in (("base", base), ("other", other)):
+        row[f"{prefix}_ms"] = one["median_ms"] if one else math.nan
+        row |= {f"{prefix}_{column}": one and one[column] for column in _OF_EACH_SIDE}
+    for one in (base, other):
+        if one and math.isnan(one["median_ms"]):
+            outcome = "failed" if one["status"] in FAILED else "unmatched"
+            return row | {"verdict": outcome, "note": f"{one['status']} on {one['side']}: {one['reason']}"}
+    if not (base and other):
+        return row | {"verdict": "unmatched", "note": f"not run on {name if base else base_name}"}
+    if why := unlike(base, other):
+        return row | {"verdict": "unlike", "note": why}
+    if {base["method"], other["method"]} == {"graph", "launch"}:
+        row["note"] = (
+            f"unlike timing: by {base['method']} against {other['method']}, which differ by microseconds a kernel"
+        )
+    evidence = evidence_of(base, other)
+    outcome = verdict(evidence, threshold)
+    row |= {"verdict": outcome, "judged": outcome != "unclear" or not (evidence.is_spoilt or evidence.is_blind)}
+    if outcome == "unclear" and (evidence.too_low or evidence.base_too_low):
         return row | {
-            "verdict": "unlike",
-            "note": "unlike work: PyTorch runs both backward passes of this layer at once",
+            "note": f"work escaped the clock on {name if evidence.too_low else base_name}, so there is no ratio"
         }
-    if first and second and base_side.latest.device.kind == side.latest.device.kind:
-        if first.flush != second.flush:
-            return row | {"verdict": "unlike", "note": "unlike timing: one flushed the L2 cache and the other did not"}
-        if first.method != second.method:
-            row["note"] = (
-                f"unlike timing: by {first.method} against {second.method}, which differ by microseconds a kernel"
-            )
-    speedup, margin = base.median_ms / other.median_ms, math.hypot(base.uncertainty, other.uncertainty)
-    # A published time comes with no interval, so only the other side's can be asked to exclude no change.
-    known = [one.uncertainty for one, owner in ((base, base_side), (other, side)) if not owner.latest.imported]
-    size = abs(math.log(speedup))
-    if size <= math.log1p(threshold):
-        verdict = "same"
-    elif size > math.hypot(*known):
-        verdict = "faster" if speedup > 1 else "slower"
-    else:
-        verdict = "unclear"
-    interval = {"low": speedup * math.exp(-min(margin, 50)), "high": speedup * math.exp(min(margin, 50))}
-    return row | interval | {"speedup": speedup, "ratio": 1 / speedup, "verdict": verdict}
+    interval = {"low": 1 / evidence.high, "high": 1 / evidence.low}
+    return row | interval | {"speedup": 1 / evidence.ratio, "ratio": evidence.ratio}

@@ -1,196 +1,126 @@
-"""Many devices at once: how each kind of device does, and which of a kind stand out."""
+"""Many devices at once: which of a kind stand out, and how the kinds rank."""
 
 import math
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from gpubench.analysis.choice import About, chosen
-from gpubench.analysis.sides import POOLED_RUNS, current_rows, grouped, pooled_times
+from gpubench.analysis.comparison import at_their_best
+from gpubench.analysis.totals import Totals, summed
+from gpubench.analysis.verdict import Evidence, verdict
+from gpubench.analysis.worth import with_worth
 from gpubench.results import FAILED
-from gpubench.results.table import Key, Row, RunFacts, runs_in
-from gpubench.results.weights import JOINT
-from gpubench.suite import Selection
+from gpubench.results.steps import counted_in
 
-LEAST_OUTLIER = 0.05
+_LEAST_OUTLIER = 0.05
 _DEVIATIONS = 3.5  # Iglewicz and Hoaglin's limit for a score that is scaled by the median deviation
-# How far from its kind's median a card's clock, temperature or power has to be to explain its time.
-_LOW_CLOCK, _HOTTER_C, _LOW_POWER = 0.97, 10, 0.96
-_TROUBLE = ("throttled", "shared", "noisy")
+_TROUBLE = ("throttled", "shared", "noisy", "other_stream")
+_WORDS = {"slower": "slow", "faster": "fast"}
+# How far from the rest of its kind a card's clock, temperature or power has to be to explain its time.
+_READINGS = {
+    "clock_mhz": (lambda own, usual: own < 0.97 * usual, "low clock ({:.0f} MHz against {:.0f})"),
+    "temperature_c": (lambda own, usual: own >= usual + 10, "hot ({:.0f} C against {:.0f})"),
+    "power_w": (lambda own, usual: own < 0.96 * usual, "low power ({:.0f} W against {:.0f})"),
+}
 
 
-@dataclass(frozen=True)
-class CardRuns:
-    """One device's runs, each as its rows, from the oldest on."""
-
-    runs: list[list[Row]]
-
-    @property
-    def latest(self) -> RunFacts:
-        return self.runs[-1][0].run
-
-    @property
-    def failed(self) -> int:
-        return sum(row.status in FAILED for row in self.runs[-1])
-
-    @property
-    def conditions(self) -> list[str]:
-        return [flag for flag in _TROUBLE if any(flag in row.flags for row in self.runs[-1])]
-
-    @cached_property
-    def rows(self) -> list[Row]:
-        return current_rows(self.runs)
-
-    @cached_property
-    def medians(self) -> dict[Key, float]:
-        times = pooled_times(self.runs)
-        return {row.key: statistics.median(times[row.key]) for row in self.rows if row.key in times}
-
-    @cached_property
-    def fastest(self) -> dict[str, Row]:
-        """The fastest row for each work. A joint backward pass is used only where there is no other."""
-        timed = (row for row in self.rows if row.key in self.medians)
-        in_order = sorted(timed, key=lambda row: (JOINT in row.flags, self.medians[row.key]), reverse=True)
-        return {row.key.work: row for row in in_order}
-
-    def total(self, weights: dict[str, int], amount: Callable[[Row], float | None]) -> float:
-        """Sums `amount` over the weighted work, each at its fastest backend. NaN if the card lacks any of it."""
-        amounts = (amount(self.fastest[work]) if work in self.fastest else None for work in weights)
-        return (
-            sum(
-                math.nan if one is None else one * weight for one, weight in zip(amounts, weights.values(), strict=True)
-            )
-            or math.nan
-        )
-
-    def step_ms(self, weights: dict[str, int]) -> float:
-        return self.total(weights, lambda row: self.medians[row.key])
-
-    @cached_property
-    def readings(self) -> dict[str, float]:
-        """Its median clock, temperature and power while it was timed, of those that were read."""
-        seen = [
-            one.conditions
-            for rows in self.runs[-POOLED_RUNS:]
-            for row in rows
-            if (one := row.details) and one.conditions
-        ]
-        names = "clock_mhz", "temperature_c", "power_w"
-        values = {name: [value for one in seen if (value := getattr(one, name)) is not None] for name in names}
-        return {name: statistics.median(each) for name, each in values.items() if each}
-
-
-@dataclass(frozen=True)
-class Standing:
-    """One device among those of its name and size."""
-
-    name: str
-    device: str
-    card: CardRuns
-    relative: float  # its times over its kind's medians, as a geometric mean
-    worst: tuple[Key, float] | None  # the case where that ratio is highest
-    verdict: str  # slow, fast, slow in part, typical, alone or unmatched
-    causes: tuple[str, ...] = ()  # of its being slow
-
-    @property
-    def troubles(self) -> list[str]:
-        card = self.card
-        return [f"{card.failed} failed cases"] * bool(card.failed) + ["incomplete"] * (not card.latest.complete)
-
-
-@dataclass(frozen=True)
-class DeviceModel:
-    device: str
-    members: list[Standing]
-
-    @cached_property
-    def usual_work(self) -> dict[str, Row]:
-        """What most of its devices have timed, with a row of each."""
-        counts = Counter(work for one in self.members for work in one.card.fastest)
-        rows = {work: row for one in self.members for work, row in one.card.fastest.items()}
-        return {work: rows[work] for work, count in counts.items() if 2 * count > len(self.members)}
-
-
-def _about(row: Row) -> About:
-    facts = row.key.columns
-    return About(row.layer, facts["pass"], facts["dtype"], row.key.work)
-
-
-def cards_of(tables: Sequence[pd.DataFrame], selection: Selection | None = None) -> dict[str, CardRuns]:
-    """Groups the tables' runs by device. A lone table is split by card, and several by device name and label."""
-
-    def is_timed(rows: list[Row]) -> bool:
-        return any(not math.isnan(row.median_ms) or row.status in FAILED for row in rows)
-
-    runs = [(number, rows) for number, table in enumerate(tables) for rows in runs_in(table)]
-    sources: list[list[list[Row]]] = [[] for _ in tables]
-    for (number, _), rows in zip(
-        runs, chosen([rows for _, rows in runs], _about, selection or Selection()), strict=True
-    ):
-        sources[number] += [rows] * is_timed(rows)
-    sides = grouped(sources, lambda rows: (rows[0].run.card, rows[0].run.origin, rows[0].run), len(tables) == 1)
-    return {name: CardRuns(runs) for name, runs in sides.items()}
-
-
-def _limit(scores: np.ndarray, threshold: float) -> float:
-    """The log ratio that makes a device an outlier: the threshold, or with five or more their scatter if larger."""
-    scatter = 1.4826 * float(np.median(np.abs(scores - np.median(scores)))) if len(scores) >= 5 else 0.0
-    return max(math.log1p(max(threshold, LEAST_OUTLIER)), _DEVIATIONS * scatter)
-
-
-def _causes(card: CardRuns, cards: dict[str, CardRuns]) -> tuple[str, ...]:
-    """The readings in which it differs from the others of its kind."""
-    causes = []
-    for name, is_odd, text in (
-        ("clock_mhz", lambda own, usual: own < _LOW_CLOCK * usual, "low clock ({:.0f} MHz against {:.0f})"),
-        ("temperature_c", lambda own, usual: own >= usual + _HOTTER_C, "hot ({:.0f} C against {:.0f})"),
-        ("power_w", lambda own, usual: own < _LOW_POWER * usual, "low power ({:.0f} W against {:.0f})"),
-    ):
-        others = [one.readings[name] for one in cards.values() if one is not card and name in one.readings]
-        if name in card.readings and others and is_odd(card.readings[name], statistics.median(others)):
-            causes.append(text.format(card.readings[name], statistics.median(others)))
-    return tuple(causes)
-
-
-def _standings(device: str, cards: dict[str, CardRuns], threshold: float) -> list[Standing]:
-    medians = [card.medians for card in cards.values()]
-    keys = [key for key, count in Counter(key for each in medians for key in each).items() if 2 * count > len(medians)]
-    logs = np.log([[each.get(key, math.nan) for key in keys] for each in medians])
-    # Of two devices, the faster is taken as the sound one.
-    typical = np.nanmin(logs, 0) if len(cards) == 2 else np.nanmedian(logs, 0)
-    excess, has_cases = logs - typical, ~np.isnan(logs).all(1)
-    scores, parts = np.full((2, len(cards)), math.nan)
-    if keys:
-        scores[has_cases] = np.nanmean(excess[has_cases], 1)
-        scores -= np.nanmin(scores) if len(cards) == 2 else 0
-        parts[has_cases] = np.nanquantile(excess[has_cases], 0.85, axis=1)
-    limit = _limit(scores[has_cases], threshold)
-    # Slow memory shows in only some of the cases.
-    part_limit = float(np.median(parts[has_cases])) + 2 * _limit(parts[has_cases], threshold) if keys else 0.0
-    standings = []
-    for (name, card), score, part, row in zip(cards.items(), scores, parts, excess, strict=True):
-        verdict = "slow" if score > limit else "fast" if score < -limit else "typical"
-        verdict = "slow in part" if verdict == "typical" and part > part_limit and len(keys) >= 10 else verdict
-        verdict = "alone" if len(cards) == 1 else "unmatched" if math.isnan(score) else verdict
-        worst = None if math.isnan(score) else (keys[int(np.nanargmax(row))], math.exp(np.nanmax(row)))
-        causes = _causes(card, cards) if verdict.startswith("slow") else ()
-        standings.append(Standing(name, device, card, math.exp(score), worst, verdict, causes))
-    return standings
-
-
-def survey(cards: dict[str, CardRuns], threshold: float) -> list[DeviceModel]:
-    by_device: dict[str, dict[str, CardRuns]] = defaultdict(dict)
-    sizes = Counter(
-        name for name, _ in {(card.latest.device.name, card.latest.device.units) for card in cards.values()}
+def survey(sides: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """A row a side, with its `kind` of device, and its `verdict` and `relative` time among those of that kind."""
+    cases = sides[~sides["is_step"]]
+    by_side = cases.groupby("side", sort=False)
+    cards = cases.loc[by_side["number"].idxmax()].set_index("side")
+    cards = cards[["header", "suite", "device", "device_kind", "machine", "card", "complete"]]
+    units = [f", {run.device.units} {'SMs' if run.device.kind == 'cuda' else 'threads'}" for run in cards["header"]]
+    sized = cards["device"] + units
+    cards = cards.assign(
+        kind=sized.where(sized.groupby(cards["device"]).transform("nunique") > 1, cards["device"]),
+        failed=cases["status"].isin(FAILED).groupby(cases["side"]).sum(),
+        flags=by_side["flags"].agg(lambda each: [flag for flag in _TROUBLE if any(flag in one for one in each)]),
     )
-    for name, card in cards.items():
-        info = card.latest.device
-        size = f", {info.units} {'SMs' if info.kind == 'cuda' else 'threads'}"
-        # One model of CPU may be in machines of two sizes.
-        by_device[info.name + size * (sizes[info.name] > 1)][name] = card
-    return [DeviceModel(device, _standings(device, own, threshold)) for device, own in by_device.items()]
+    kinds = cases.groupby(cases["side"].map(cards["kind"]))
+    return cards.join(pd.concat([_among_siblings(rows, max(threshold, _LEAST_OUTLIER)) for _, rows in kinds]))
+
+
+def _margin(scores: pd.Series) -> float:
+    """How far like devices scatter, where there are five or more to tell by."""
+    return _DEVIATIONS * 1.4826 * float((scores - scores.median()).abs().median()) if scores.count() >= 5 else 0.0
+
+
+def _among_siblings(cases: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    names, timed = cases["side"].unique(), counted_in(cases)
+    timed = timed.assign(key=timed.groupby(["job", "method", "flush"], dropna=False).ngroup())
+    timed = timed[2 * timed.groupby("key")["side"].transform("nunique") > len(names)].drop_duplicates(["side", "key"])
+    logs = timed["median_ms"].map(math.log).astype(float)
+    # Of two devices, the faster is taken as the sound one.
+    excess = logs - logs.groupby(timed["key"]).transform("min" if len(names) == 2 else "median")
+    by_side = excess.groupby(timed["side"])
+    scores, parts, worst = by_side.mean(), by_side.quantile(0.85), timed.loc[by_side.idxmax()].set_index("side")
+    scores, is_disturbed = scores - scores.min() * (len(names) == 2), timed.groupby("side")["disturbed"].mean() > 0.5
+    margin, part_limit = _margin(scores), parts.median() + 2 * max(math.log1p(threshold), _margin(parts))
+    has_parts = timed["key"].nunique() >= 10  # slow memory shows in only some of the cases
+    readings = pd.DataFrame(
+        {name: [getattr(one, name, None) for one in cases["conditions"]] for name in _READINGS},
+        cases["side"],
+        dtype=float,
+    )
+    readings = readings.groupby("side").median()
+
+    def judged(side: str) -> str:
+        if len(names) == 1 or side not in scores:
+            return "alone" if len(names) == 1 else "unmatched"
+        evidence = Evidence(math.exp(scores[side]), margin)
+        found = _WORDS.get(
+            verdict(evidence, threshold), "slow in part" if has_parts and parts[side] > part_limit else ""
+        )
+        return ("unclear" if is_disturbed[side] else found) if found else "typical"
+
+    def causes(side: str) -> list[str]:
+        own, usual = readings.loc[side], readings.drop(side).median()
+        return [
+            text.format(own[name], usual[name])
+            for name, (is_odd, text) in _READINGS.items()
+            if is_odd(own[name], usual[name])
+        ]
+
+    words = list(map(judged, names))
+    explained = [causes(side) if word.startswith("slow") else [] for side, word in zip(names, words, strict=True)]
+    found = pd.DataFrame({"verdict": words, "causes": explained}, names)
+    return found.assign(
+        relative=np.exp(scores),
+        worst_layer=worst["layer"],
+        worst_pass=worst["pass"],
+        worst_ratio=np.exp(by_side.max()).where(by_side.size() > 1),
+    )
+
+
+def rankings(
+    sides: pd.DataFrame, cards: pd.DataFrame, prices: Mapping[str, float], first_is_base: bool
+) -> list[tuple[Totals, pd.Series]]:
+    """For each dtype: a total for each kind of device at its median sound card, and each card's own sum.
+
+    The base is the first kind with that dtype, or else the slowest.
+    """
+    cases, found = at_their_best(sides[~sides["is_step"]]), []
+    is_sound = cards["complete"] & (cards["failed"] == 0)
+    kind_prices = {cards["kind"][side]: price for side, price in reversed(list(prices.items()))}
+    for dtype, rows in cases.assign(kind=cases["side"].map(cards["kind"])).groupby("dtype", sort=False):
+        sums = summed(str(dtype), rows, {}, "kind")
+        own = sums.sides[(is_sound | ~is_sound.groupby(cards["kind"]).transform("any"))[sums.sides.index]]
+        by_kind = own.groupby(cards["kind"], sort=False)
+        kinds = (
+            by_kind[["median_ms", "flops", "joules"]]
+            .median()
+            .assign(
+                header=by_kind["header"].first(),
+                least=by_kind["median_ms"].min(),
+                most=by_kind["median_ms"].max(),
+                count=cards["kind"].value_counts(),
+            )
+        )
+        kinds = kinds if first_is_base else kinds.sort_values("median_ms", ascending=False, kind="stable")
+        kinds["speedup"] = kinds["median_ms"].head(1).sum() / kinds["median_ms"]
+        if rows["median_ms"].notna().any():
+            found.append((replace(sums, sides=with_worth(kinds, kind_prices)), sums.sides["median_ms"]))
+    return sorted(found, key=lambda pair: (-len(pair[0].sides), -pair[0].cases))

@@ -1,198 +1,195 @@
-"""Judges a run's cases and whole steps against its station's history."""
+"""Judges a run's cases and measured steps against its history."""
 
+import json
 import math
 import statistics
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 
-from gpubench.analysis.differences import coinciding, commit_range
-from gpubench.analysis.judgement import THRESHOLD, Judgement, judge
-from gpubench.results import FAILED, Run
-from gpubench.results.acceptance import Acceptance
-from gpubench.results.history import Key, Series
-from gpubench.results.table import Row, RunFacts, rows_of
+import pandas as pd
 
-FAILING = ("regression", "vanished", *FAILED)
+from gpubench.analysis.choice import matching
+from gpubench.analysis.differences import coinciding, commit_range
+from gpubench.analysis.histories import histories, series_rows
+from gpubench.analysis.judgement import THRESHOLD, Judgement, judge
+from gpubench.errors import InputError
+from gpubench.results import FAILED, Run
+from gpubench.results.acceptance import Acceptance, Accepted
+from gpubench.results.table import Row, header_of, rows_in
+
 # A smaller change is within what events and clocks resolve, and what a launch varies by, whatever its share.
 FLOOR_MS = 0.001
-_DISTURBED = frozenset(("shared", "throttled"))
+_OF_THE_ROW = ["layer", "op", "pass", "dtype", "batch", "backend", "kernel", "flags", "job", "method", "flush"]
+_UNJUDGED = {"median_ms": math.nan, "runs": 0, "coincides": [], "suspect": False, "judged": False, "is_young": False}
+_UNJUDGED |= dict.fromkeys(("baseline_ms", "ratio", "limit"), math.nan)
 
-# When a case was last accepted, and at what time; None for one that was accepted as gone.
-_AcceptedTimes = Mapping[Key, tuple[datetime, float | None]]
-
-
-@dataclass(frozen=True)
-class Finding:
-    layer: str
-    key: Key
-    verdict: str  # a judgement's, a failed status, vanished or skipped
-    reason: str
-    median_ms: float | None = None
-    judgement: Judgement | None = None
-    runs: int = 0
-    changes: tuple[str, ...] = ()  # what coincides with a change of time
-
-    @property
-    def fails(self) -> bool:
-        return self.verdict in FAILING
-
-    @property
-    def suspect(self) -> bool:
-        """Slower in the latest measurement, whether or not enough others agree."""
-        return self.judgement is not None and (self.judgement.suspect or self.verdict == "regression")
+# By job and flush: when a case was last accepted, and at what time; None for one that was accepted as gone.
+_AcceptedTimes = dict[tuple[str, bool | None], tuple[datetime, float | None]]
 
 
 def gate(
-    run: Run,
-    history: Mapping[Key, Series],
-    acceptances: Sequence[Acceptance] = (),
-    threshold: float = THRESHOLD,
-    remeasured: Sequence[Run] = (),
-) -> list[Finding]:
-    """A finding for each distinct case of the run, and each that it should have had.
+    table: pd.DataFrame, number: int, acceptances: Sequence[Acceptance], threshold: float | None = None
+) -> pd.DataFrame:
+    """A finding for each distinct case of the table's run of this number, and for each that it should have had.
 
-    `history` is of earlier runs. `remeasured` are later measurements of some of its cases.
+    Without a threshold, it is the one by which the run was judged on its night.
     """
-    again = [row for later in remeasured for row in _distinct(rows_of(later))]
-    return gate_rows(rows_of(run), history, acceptances, threshold, again)
-
-
-def gate_rows(
-    rows: list[Row],
-    history: Mapping[Key, Series],
-    acceptances: Sequence[Acceptance],
-    threshold: float = THRESHOLD,
-    again: Sequence[Row] = (),
-) -> list[Finding]:
-    if not rows:
-        return []
-    accepted = _accepted_by(acceptances, rows[0].run)
-    vanished = _vanished(rows, history, accepted)
-    gone = {finding.key.job for finding in vanished}
-    return [one for one in _judged(rows, history, accepted, threshold, again) if one.key.job not in gone] + vanished
-
-
-def _accepted_by(acceptances: Sequence[Acceptance], run: RunFacts) -> _AcceptedTimes:
-    return {
-        case.key: (acceptance.run_started, case.median_ms)
-        for acceptance in acceptances
-        if acceptance.station == run.station and acceptance.run_started <= run.started
-        for case in acceptance.cases
-    }
-
-
-def _judged(
-    rows: Sequence[Row],
-    history: Mapping[Key, Series],
-    accepted: _AcceptedTimes,
-    threshold: float,
-    again: Sequence[Row] = (),
-) -> list[Finding]:
+    tonight = table[table["number"] == number]
+    run = header_of(tonight)
+    threshold = next(one for one in (threshold, run.gate_threshold, THRESHOLD) if one is not None)
+    known = table[
+        (table["history"] == tonight["history"].iloc[0])
+        & ((table["started"] < run.started) | (table["number"] == number))
+    ]
+    history = histories(known, number)
+    is_own = history == history[tonight.index[0]]
+    earlier = series_rows(known[is_own & (known["number"] != number)])
+    accepted = _accepted(
+        acceptances,
+        run,
+        set(known.loc[~is_own, "started"]) - set(known.loc[is_own, "started"].unique()) if not is_own.all() else set(),
+    )
     # A change in the method of timing can be a regression itself, so it starts no new history.
-    joined: dict[Key, list[Row]] = defaultdict(list)
-    for key, series in history.items():
-        joined[_any_method(key)] += series
-    for earlier in joined.values():
-        earlier.sort(key=lambda row: row.run.started)
-    since = {_any_method(key): when for key, when in sorted(accepted.items(), key=lambda pair: pair[1][0]) if when[1]}
-    cases = _distinct(rows)
+    series = {
+        (rows["job"].iloc[0], rows["work"].iloc[0], rows["flush"].iloc[0]): rows
+        for _, rows in earlier.groupby("series")
+    }
+    cases = rows_in(tonight.drop_duplicates(["job", "flush"]))
 
-    def findings(spike_share: float) -> list[Finding]:
-        rule = _Rule(threshold, len(cases), spike_share)
+    def findings(spike_share: float) -> list[Row]:
+        rule = {"threshold": threshold, "cases": len(cases), "spike_share": spike_share, "floor_ms": FLOOR_MS}
         return [
-            _finding(row, [one for one in again if one.key.job == row.key.job], joined[key], since.get(key), rule)
+            {name: row[name] for name in _OF_THE_ROW}
+            | _UNJUDGED
+            | _finding(row, past, accepted.get((row["job"], row["flush"])), rule)
             for row in cases
-            for key in [_any_method(row.key)]
+            for past in [series.get((row["job"], row["work"], row["flush"]), earlier.head(0))]
         ]
 
     # What has disturbed some of a machine's cases may disturb any.
-    alone = findings(0.0)
-    shares = [one.judgement.spike_share for one in alone if one.judgement and one.judgement.limit]
-    return findings(statistics.mean(shares)) if any(shares) and any(one.suspect for one in alone) else alone
+    found = findings(0.0)
+    shares = [one["spike_share"] for one in found if not math.isnan(one["limit"])]
+    found = findings(statistics.mean(shares)) if any(shares) and any(one["suspect"] for one in found) else found
+    vanished = _vanished(tonight, earlier, accepted)
+    gone = {one["job"] for one in vanished}
+    return pd.DataFrame([one for one in found if one["job"] not in gone] + vanished, dtype=object).infer_objects()
 
 
-@dataclass(frozen=True)
-class _Rule:
-    threshold: float
-    cases: int
-    spike_share: float
+def _accepted(acceptances: Sequence[Acceptance], run: Run, elsewhere: set[datetime]) -> _AcceptedTimes:
+    """`elsewhere` are the runs of hosts that are judged apart from this one."""
+    return {
+        (case.job, case.key[-1]): (one.run_started, case.median_ms)
+        for one in acceptances
+        if one.history == (run.device.name, run.machine.label) and run.started >= one.run_started not in elsewhere
+        for case in one.cases
+    }
 
 
-def _any_method(key: Key) -> Key:
-    return key._replace(method=None)
-
-
-def _distinct(rows: Iterable[Row]) -> list[Row]:
-    """One row for each key. Of equal layers, the first is kept."""
-    firsts: dict[Key, Row] = {}
-    for row in rows:
-        firsts.setdefault(row.key, row)
-    return list(firsts.values())
-
-
-def _finding(
-    row: Row, again: list[Row], series: list[Row], accepted: tuple[datetime, float | None] | None, rule: _Rule
-) -> Finding:
-    if failed := next((one for one in again if one.status in FAILED), None):
-        return Finding(row.layer, row.key, failed.status, f"when measured again: {failed.reason}")
-    if math.isnan(row.median_ms):
-        verdict = "inconclusive" if row.status == "ok" else row.status
-        return Finding(row.layer, row.key, verdict, row.reason or "it has no time")
-    newest, earlier, since = [row, *(one for one in again if not math.isnan(one.median_ms))], list(series), 0
+def _finding(row: Row, past: pd.DataFrame, accepted: tuple[datetime, float | None] | None, rule: Row) -> Row:
+    if failed := next((one for one, _ in row["again"] if one.status in FAILED), None):
+        return {"verdict": failed.status, "reason": f"when measured again: {failed.reason}"}
+    if math.isnan(row["median_ms"]):
+        return {
+            "verdict": "inconclusive" if row["status"] == "ok" else row["status"],
+            "reason": row["reason"] or "it has no time",
+        }
+    again = [one for one, _ in row["again"] if one.median_ms]
+    times, newest, since = past["settled_ms"].tolist(), [row["median_ms"], *(one.median_ms for one in again)], 0
+    disturbed = [is_so or "throttled" in flags for is_so, flags in zip(past["disturbed"], past["flags"], strict=True)]
     if accepted and accepted[1]:
-        since = bisect_left(series, accepted[0], key=lambda one: one.run.started)
-        if since == len(series) or series[since].run.started != accepted[0]:  # the accepted run is not in the history
-            earlier.insert(since, row._replace(median_ms=accepted[1], flags=()))
-    judgement = judge(
-        [one.median_ms for one in earlier],
-        [one.median_ms for one in newest],
-        threshold=rule.threshold,
-        cases=rule.cases,
-        since=since,
-        disturbed=[not _DISTURBED.isdisjoint(one.flags) for one in (*earlier, *newest)],
-        floor_ms=FLOOR_MS,
-        spike_share=rule.spike_share,
-    )
-    reason, changes = judgement.reason, list[str]()
-    if judgement.baseline_ms and judgement.ratio and judgement.verdict != "same" and series:
-        # The change began after the last run that was nearer to the baseline than to the new time.
-        middle, is_slower = judgement.baseline_ms * judgement.ratio**0.5, judgement.ratio > 1
-        last = max((at for at, one in enumerate(series) if (one.median_ms < middle) == is_slower), default=0)
-        before, after = series[last], [*series, row][last + 1]
-        changes = coinciding(before, after)
-        if judgement.suspect and before.key.method != row.key.method:  # a known cause needs no second measurement
-            judgement, reason = (
-                replace(judgement, verdict="regression", suspect=False),
-                "slower, and timed in another way",
-            )
-        reason += f"; since {after.run.started:%Y-%m-%d}" if after is not row else ""
-        reason += f", commits {commits}" if (commits := commit_range(before, after)) else ""
-    if len(newest) > 1:
-        reason += f"; measured again at {newest[-1].median_ms:.4g} ms"
-    if judgement.baseline_ms:
-        judgement = replace(judgement, ratio=row.median_ms / judgement.baseline_ms)
-    return Finding(row.layer, row.key, judgement.verdict, reason, row.median_ms, judgement, len(series), tuple(changes))
+        since = int((past["started"] < accepted[0]).sum())
+        if since == len(past) or past["started"].iloc[since] != accepted[0]:  # the accepted run is not in the history
+            times.insert(since, accepted[1])
+            disturbed.insert(since, False)
+    disturbed += [row["disturbed"] or "throttled" in row["flags"]]
+    disturbed += [not {"shared", "throttled", "noisy"}.isdisjoint(one.flags) for one in again]
+    judgement = judge(times, newest, since=since, disturbed=disturbed, **rule)
+    is_slow = judgement.suspect or judgement.verdict == "regression"
+    figures = {
+        "median_ms": row["median_ms"],
+        "runs": len(past),
+        "suspect": is_slow,
+        "spike_share": judgement.spike_share,
+    }
+    if not is_slow and (row["too_low"] or any(too_low for _, too_low in row["again"])):
+        return figures | {
+            "verdict": "inconclusive",
+            "reason": "some of its work escaped the clock, so its time is too low",
+        }
+    if judgement.baseline_ms is None:
+        return figures | {"verdict": judgement.verdict, "reason": judgement.reason, "is_young": True}
+    figures |= {"baseline_ms": judgement.baseline_ms, "ratio": row["median_ms"] / judgement.baseline_ms}
+    if len(past) and (is_slow or judgement.verdict == "improvement"):
+        judgement, figures["coincides"] = _dated(judgement, row, past)
+    reason = judgement.reason + (f"; measured again at {newest[-1]:.4g} ms" if again else "")
+    return figures | {
+        "verdict": judgement.verdict,
+        "reason": reason,
+        "limit": judgement.limit,
+        "judged": not judgement.is_blind,
+    }
 
 
-def _vanished(rows: list[Row], history: Mapping[Key, Series], accepted: _AcceptedTimes) -> list[Finding]:
+def _dated(judgement: Judgement, row: Row, past: pd.DataFrame) -> tuple[Judgement, list[str]]:
+    """Adds when the change began, and gives what else changed then."""
+    assert judgement.baseline_ms and judgement.ratio
+    # It began after the last run that was nearer to the baseline than to the new time.
+    middle, is_slower = judgement.baseline_ms * judgement.ratio**0.5, judgement.ratio > 1
+    last = max((at for at, ms in enumerate(past["settled_ms"]) if (ms < middle) == is_slower), default=0)
+    before, after, *_ = *rows_in(past.iloc[last : last + 2]), row
+    if judgement.suspect and before["method"] != row["method"]:  # a known cause needs no second measurement
+        judgement = replace(judgement, verdict="regression", reason="slower, and timed in another way")
+    reason = judgement.reason + (f"; since {after['started']:%Y-%m-%d}" if after is not row else "")
+    reason += f", commits {commits}" if (commits := commit_range(before, after)) else ""
+    return replace(judgement, reason=reason), coinciding(before, after)
+
+
+def _former_names(tonight: pd.DataFrame, earlier: pd.DataFrame) -> list[str]:
+    """The suite's name, and those that it had: a suite that ended before it began, with mostly the same cases."""
+    names, spans = [tonight["suite"].iloc[0]], earlier.groupby("suite")["number"].agg(["min", "max"])
+
+    def jobs(number: int) -> set[str]:
+        rows = tonight if number == tonight["number"].iloc[0] else earlier[earlier["number"] == number]
+        return set(rows.loc[~rows["is_step"], "job"])
+
+    first = spans["min"].get(names[0], tonight["number"].iloc[0])
+    for name, began, ended in spans.sort_values("max", ascending=False).itertuples():
+        if ended < first and 2 * len((own := jobs(first)) & (theirs := jobs(ended))) > min(len(own), len(theirs)):
+            names, first = [*names, name], began
+    return names
+
+
+def _vanished(tonight: pd.DataFrame, earlier: pd.DataFrame, accepted: _AcceptedTimes) -> list[Row]:
     """Cases that this suite used to time. One that a single earlier run added, and the next left out, is not missed."""
-    present = {row.key.job for row in rows if row.status != "skipped"}
-    skipped = {row.key.job: row.reason for row in rows if row.status == "skipped"}
-    suite = rows[0].run.suite
-    seen = {key: [row.run.started for row in series if row.run.suite == suite] for key, series in history.items()}
-    latest = max((dates[-1] for dates in seen.values() if dates), default=None)
+    suite, *former = names = _former_names(tonight, earlier)
+    seen = earlier[earlier["suite"].isin(names)]
+    latest, is_skipped = seen["number"].max(), tonight["status"] == "skipped"
+    skipped = dict(zip(tonight.loc[is_skipped, "job"], tonight.loc[is_skipped, "reason"], strict=True))
+    missed = seen[~seen["job"].isin(tonight.loc[~is_skipped, "job"]) & ~(seen["is_step"] & seen["suite"].isin(former))]
+    missed = missed[missed["job"].duplicated(keep=False) | (missed["number"] == latest)]
+    removed = {job: when for (job, _), (when, ms) in accepted.items() if ms is None}
     findings = []
-    for key, dates in seen.items():
-        was_removed = key in accepted and accepted[key][1] is None and dates and dates[-1] <= accepted[key][0]
-        if key.job not in present and not was_removed and (len(dates) > 1 or dates == [latest]):
-            now = f"now skipped: {skipped[key.job]}" if key.job in skipped else "not in this run"
-            reason = f"last timed on {dates[-1]:%Y-%m-%d}, and {now}"
-            findings.append(Finding(history[key][-1].layer, key, "vanished", reason))
+    for row in rows_in(missed.drop_duplicates("job", keep="last")):
+        now = f"now skipped: {skipped[row['job']]}" if row["job"] in skipped else "not in this run"
+        where = f" in '{row['suite']}', which seems to have been renamed" * (row["suite"] != suite)
+        if row["job"] not in removed or removed[row["job"]] < row["started"]:
+            finding = {"verdict": "vanished", "reason": f"last timed on {row['started']:%Y-%m-%d}{where}, and {now}"}
+            findings.append({name: row[name] for name in _OF_THE_ROW} | _UNJUDGED | finding | {"flags": []})
     return findings
 
 
-def night_fails(run: Run, findings: Sequence[Finding]) -> bool:
-    return not run.complete or any(finding.fails for finding in findings)
+def acceptance_of(run: Run, findings: pd.DataFrame, layers: Sequence[str], reason: str) -> Acceptance:
+    """What makes the run's slower and vanished cases, of these layers if any are named, the new baseline."""
+    if not run.complete:
+        raise InputError(f"{run.path}: the run is incomplete, so what it lacks cannot be accepted")
+    open_ = findings[findings["suspect"] | (findings["verdict"] == "vanished")]
+    cases = [
+        Accepted(
+            layer=row["layer"],
+            key=(*json.loads(row["job"]), row["method"], row["flush"]),
+            median_ms=None if math.isnan(row["median_ms"]) else row["median_ms"],
+        )
+        for row in rows_in(open_[matching(open_["layer"], layers, "slower or vanished case")])
+    ]
+    return Acceptance(history=(run.device.name, run.machine.label), run_started=run.started, reason=reason, cases=cases)

@@ -3,11 +3,14 @@
 import statistics
 from collections.abc import Iterator
 
-from gpubench.analysis.card import Grade, Link, Vital, card_of, link_of, memory_records, throttling, why_slow
+import pandas as pd
+
+from gpubench.analysis.card import Grade, Link, Probed, Vital, card_of, link_of, memory_records, throttling, why_slow
 from gpubench.devices.datasheets import HEALTHY_LINK, HEALTHY_MEMORY, HEALTHY_PRODUCTS, datasheet
 from gpubench.ops import OPS
 from gpubench.ops.probes import Probe
-from gpubench.results import FAILED, CaseResult, Run
+from gpubench.results import FAILED, Run
+from gpubench.results.table import header_of
 from gpubench.units import figure_text, rate_text, size_text
 
 _FAULT = 0.75  # of a healthy figure, under which NVIDIA's DCGM fails a card
@@ -19,15 +22,15 @@ _FADED = 0.85  # the last fifth of a sustained run, over its first
 _SHARED = "another process was using the device, so this says nothing of the card"
 
 
-def is_health(run: Run) -> bool:
-    return bool(run.cases) and all(issubclass(OPS.get(case.op, object), Probe) for case in run.cases)
+def is_health(table: pd.DataFrame) -> bool:
+    return all(issubclass(OPS.get(op, object), Probe) for op in set(table["op"]))
 
 
 def is_healthy(vitals: list[Vital]) -> bool:
     return all(vital.verdict != "fault" for vital in vitals)
 
 
-def _judged(case: CaseResult, value: float, least: float, cause: str, fault: float = _FAULT) -> tuple[Grade, str]:
+def _judged(case: Probed, value: float, least: float, cause: str, fault: float = _FAULT) -> tuple[Grade, str]:
     if value >= _LOW * least:
         return "ok", ""
     if "shared" in case.flags:
@@ -39,7 +42,7 @@ def _span(peak: float, shares: tuple[float, float], unit: str) -> str:
     return f"{figure_text(peak * shares[0])} to {figure_text(peak * shares[1])} {unit}"
 
 
-def _memory(run: Run, case: CaseResult, gb_s: float, is_whole: bool) -> Vital:
+def _memory(run: Run, case: Probed, gb_s: float, is_whole: bool) -> Vital:
     sheet, name, found = datasheet(run.device) if is_whole else None, "memory bandwidth", f"{figure_text(gb_s)} GB/s"
     peak = sheet.memory_gb_s if sheet else card_of(case).memory_gb_s if is_whole else None
     if not peak:
@@ -51,7 +54,7 @@ def _memory(run: Run, case: CaseResult, gb_s: float, is_whole: bool) -> Vital:
     return Vital(name, found, verdict, expected, cause, gb_s, gb_s / peak)
 
 
-def _host(case: CaseResult, gb_s: float, link: Link, is_whole: bool) -> Vital:
+def _host(case: Probed, gb_s: float, link: Link, is_whole: bool) -> Vital:
     found = f"{figure_text(gb_s)} GB/s"
     name = "copy from the host" if case.shape.get("direction") == "to_device" else "copy to the host"
     if not (is_whole and link.lanes and link.generation in HEALTHY_LINK):
@@ -62,7 +65,7 @@ def _host(case: CaseResult, gb_s: float, link: Link, is_whole: bool) -> Vital:
     return Vital(name, found, verdict, f"{figure_text(least)} to {figure_text(usual)} GB/s", cause, gb_s)
 
 
-def _peers(case: CaseResult) -> Iterator[Vital]:
+def _peers(case: Probed) -> Iterator[Vital]:
     """The copy rate to each other GPU. Pairs may be joined in different ways, so a slow one is never a fault."""
     rates = case.examination.figures if case.examination else {}
     for peer, gb_s in rates.items():
@@ -71,7 +74,7 @@ def _peers(case: CaseResult) -> Iterator[Vital]:
         yield Vital(f"copy to {peer}", f"{figure_text(gb_s)} GB/s", "low" if is_slow else "measured", "", cause, gb_s)
 
 
-def _product(run: Run, case: CaseResult, name: str, ms: float, is_whole: bool) -> Vital:
+def _product(run: Run, case: Probed, name: str, ms: float, is_whole: bool) -> Vital:
     sheet, rate = datasheet(run.device) if is_whole else None, case.flops / ms / 1e6
     if not (sheet and (peak := sheet.gflop_s(case.dtype))):
         return Vital(name, rate_text(rate), "measured", value=rate)
@@ -84,7 +87,7 @@ def _product(run: Run, case: CaseResult, name: str, ms: float, is_whole: bool) -
     )
 
 
-def _sustained(run: Run, case: CaseResult, is_whole: bool) -> Iterator[Vital]:
+def _sustained(run: Run, case: Probed, is_whole: bool) -> Iterator[Vital]:
     timeline = case.examination.timeline if case.examination else []
     times = [sample.ms for sample in timeline] or [case.median_ms or 0]
     first, last = (statistics.median(part[: max(len(times) // 5, 1)]) for part in (times, times[::-1]))
@@ -95,7 +98,7 @@ def _sustained(run: Run, case: CaseResult, is_whole: bool) -> Iterator[Vital]:
     yield Vital("product results", "all exact", "ok")
 
 
-def _measurements(run: Run, case: CaseResult, link: Link, is_whole: bool) -> Iterator[Vital]:
+def _measurements(run: Run, case: Probed, link: Link, is_whole: bool) -> Iterator[Vital]:
     name = f"{case.layer} {case.dtype}" if case.is_product else case.layer
     if case.status != "ok":
         yield Vital(
@@ -123,15 +126,17 @@ def _measurements(run: Run, case: CaseResult, link: Link, is_whole: bool) -> Ite
         yield _product(run, case, f"{case.dtype} peak", ms, is_whole)
 
 
-def is_whole_card(run: Run) -> bool:
-    return "MIG" not in run.device.name and not any(card_of(case).is_partitioned for case in run.cases)
+def is_whole_card(table: pd.DataFrame) -> bool:
+    return not any("MIG" in str(case.device) or card_of(case).is_partitioned for case in table.itertuples())
 
 
-def vitals_of(run: Run) -> list[Vital]:
-    link = link_of(run)
-    vitals = [vital for case in run.cases for vital in _measurements(run, case, link, is_whole_card(run))]
+def vitals_of(table: pd.DataFrame) -> list[Vital]:
+    """Of one run."""
+    run, cases, is_whole = header_of(table), list(table.fillna({"median_ms": 0}).itertuples()), is_whole_card(table)
+    link = link_of(run, cases)
+    vitals = [vital for case in cases for vital in _measurements(run, case, link, is_whole)]
     if run.device.kind == "cuda":
-        vitals += [link.vital, *memory_records(run.cases), throttling(run.cases)]
+        vitals += [link.vital, *memory_records(cases), throttling(cases)]
     return vitals + [Vital("the run", "incomplete", "fault", cause="it stopped before its last check")] * (
         not run.complete
     )

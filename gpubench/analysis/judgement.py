@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtri, stdtrit
 
+from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.units import counted
 
 Verdict = Literal["regression", "improvement", "same", "inconclusive"]
@@ -35,6 +37,7 @@ class Judgement:
     limit: float | None = None  # the ratio beyond which a time is suspect
     suspect: bool = False  # slower, and waiting for more measurements
     spike_share: float = 0.0  # of the history's runs, those that were beyond the limit and soon came back
+    is_blind: bool = False  # the history is so noisy that a large slowdown would be within the limit
 
 
 def judge(
@@ -52,7 +55,7 @@ def judge(
 
     `threshold` is the least change that counts, and `floor_ms` the least in milliseconds. `cases` is the number being
     judged together, and `spike_share` their mean share of spikes. The baseline comes from run `since` on. `disturbed`
-    says of each time, the history's and then the recent, whether its device was shared or throttled.
+    says of each time, the history's and then the recent, whether it was shared, throttled or wildly spread.
     """
     earlier, newest = list(history), list(recent) if isinstance(recent, Iterable) else [recent]
     times = np.array([*earlier, *newest], float)
@@ -80,11 +83,14 @@ def judge(
     changes, past = logarithms - level, window - level
     # Two measurements must agree, so the chance for each need fall only with the root of the number of cases.
     deviations = -float(stdtrit(len(past) - 1, _CHANCE / math.sqrt(cases)))
-    limit = max(math.log1p(threshold), deviations * noise, math.log1p(floor_ms / math.exp(level)))
+    margin = deviations * noise
+    limit = max(math.log1p(threshold), margin, math.log1p(floor_ms / math.exp(level)))
 
     # The decision counts slow measurements and never looks at how slow, so a larger slowdown fails no later.
     own_share = _spike_share(past > limit)
-    latest, lasted = changes[has_time][-1], _streak(changes[has_time] > limit)
+    latest, least = changes[has_time][-1], math.expm1(min(limit, 50))
+    verdicts = (verdict(Evidence(math.exp(change), margin), least) for change in changes[has_time][::-1])
+    lasted = sum(1 for _ in takewhile(lambda one: one == "slower", verdicts))
     needed = MOST_NEEDED if max(own_share**2, cases * spike_share**2) > _DOUBLE_SPIKE else 2
     figures = math.exp(level), math.exp(latest), math.exp(min(limit, 50))
     if lasted:
@@ -92,15 +98,20 @@ def judge(
         if steady >= needed or lasted >= MOST_NEEDED:
             return Judgement("regression", f"slower in {_count(lasted)}", *figures, spike_share=own_share)
         if steady < lasted:
-            wait = f"but the device was shared or throttled; it fails after {MOST_NEEDED} at the latest"
+            wait = f"but it was shared, throttled or noisy; it fails after {MOST_NEEDED} at the latest"
         elif needed > 2:
             wait = f"but this machine has had spikes before; it fails after {needed}, or with --confirm"
         else:
             wait = "and fails if a second agrees"
         return Judgement("inconclusive", f"slower in {_count(lasted)}, {wait}", *figures, True, own_share)
-    if (changes[has_time & is_new][-2:] < -limit).all():
-        return Judgement("improvement", "faster", *figures, spike_share=own_share)
-    return Judgement("same", "within the limit", *figures, spike_share=own_share)
+    is_improved = (changes[has_time & is_new][-2:] < -limit).all()
+    evidence = Evidence(math.exp(latest if is_improved else max(latest, 0)), margin, bool(is_flagged[has_time][-1]))
+    if (found := verdict(evidence, least)) != "unclear":
+        words: tuple[Verdict, str] = ("improvement", "faster") if found == "faster" else ("same", "within the limit")
+        return Judgement(*words, *figures, spike_share=own_share)
+    why = f"its history is too noisy to judge by: the limit is {least:+.0%}"
+    why = why if evidence.is_blind else "not slower, but it was shared, throttled or noisy"
+    return Judgement("inconclusive", why, *figures, spike_share=own_share, is_blind=evidence.is_blind)
 
 
 def _best_level(logarithms: np.ndarray) -> float:
@@ -113,11 +124,6 @@ def _noise(logarithms: np.ndarray) -> float:
     """A standard deviation from the median difference between nearby runs, which spikes and jumps hardly inflate."""
     differences = np.abs(np.concatenate([logarithms[lag:] - logarithms[:-lag] for lag in (1, 2, 3)]))
     return float(np.median(differences) / (math.sqrt(2) * ndtri(0.75))) if len(differences) else 0.0
-
-
-def _streak(is_slow: np.ndarray) -> int:
-    """How many of the last are true."""
-    return len(is_slow) - 1 - int(np.flatnonzero(~is_slow).max(initial=-1))
 
 
 def _spike_share(is_slow: np.ndarray) -> float:

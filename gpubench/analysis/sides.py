@@ -1,138 +1,93 @@
-"""The sides of a comparison: a run, or the latest runs of one device pooled."""
+"""The sides of a comparison: which runs make each, and each side's latest runs pooled."""
 
-import math
-import statistics
-from collections import Counter, defaultdict
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
+import numpy as np
+import pandas as pd
 from scipy.special import stdtrit
 
-from gpubench.results import CaseResult, Run
-from gpubench.results.frames import roofline
-from gpubench.results.store import Source, read_runs
-from gpubench.results.table import Card, Key, Row, rows_of
-from gpubench.samples import median_uncertainty
+from gpubench.errors import InputError
+from gpubench.results import Run
+from gpubench.results.store import Source
+from gpubench.results.table import read_table, step_names
 
-POOLED_RUNS = 10
-
-Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Reading:
-    case: CaseResult  # from the latest run that has it
-    weight: int  # how often it counts in the step
-    median_ms: float | None = None
-    uncertainty: float = math.nan  # half the 95% interval, as a share of the median
-    roofline: float | None = None
+_POOLED_RUNS = 10
+_MEASURE = ["side", "job", "work", "method", "flush"]  # what times must share to be pooled
+_WAYS = (["source", "history"], ["source", "history", "machine", "card"], ["number"])
 
 
-@dataclass(frozen=True)
-class Side:
-    name: str
-    runs: list[Run]  # oldest first
+def read_timed(sources: Sequence[Source], skipped: Callable[[str], object]) -> pd.DataFrame:
+    """The table of the sources' timed runs, each with its `origin`: what the user would call it."""
+    table = read_table(*sources, skipped=skipped)
+    runs = table.drop_duplicates("number") if len(table) else pd.DataFrame(columns=["source", "header"])
+    for index, source in enumerate(sources):
+        name, headers = getattr(source, "path", source), runs.loc[runs["source"] == index, "header"]
+        if headers.empty:
+            raise InputError(f"{name}: there is no result with a case in it")
+        if all(run.is_verify for run in headers):
+            skipped(f"skipped {name}: it is from gpubench verify, and has no times")
 
-    @property
-    def latest(self) -> Run:
-        return self.runs[-1]
+    def origin(index: int, run: Run) -> str:
+        source = sources[index] if len(sources) > 1 else run.path
+        return Path(source).stem if isinstance(source, str | os.PathLike) else run.id
 
-    def readings(self) -> list[Reading]:
-        """A reading for each case that its suite still has."""
-        runs = [rows_of(run) for run in self.runs]
-        details = {
-            id(row): (case, run)
-            for run, rows in zip(self.runs, runs, strict=True)
-            for case, row in zip(run.cases, rows, strict=False)  # the steps come last
-        }
-        times = pooled_times(runs)
-        return [_reading(*details[id(row)], row.weight, times.get(row.key, [])) for row in current_rows(runs)]
-
-
-def current_rows(runs: Sequence[list[Row]]) -> list[Row]:
-    """The latest row of each case. A run of a whole suite ends the layers that have been renamed or removed."""
-    suites: dict[str, dict[tuple[object, ...], Row]] = defaultdict(dict)
-    for rows in filter(None, runs):
-        run, layers = rows[0].run, {row.layer for row in rows}
-        if run.has_every_layer:
-            suites[run.suite] = {place: row for place, row in suites[run.suite].items() if row.layer in layers}
-        suites[run.suite] |= {_place(row): row for row in rows if not row.key.is_step}
-    return [row for cases in suites.values() for row in cases.values()]
+    timed = zip(runs["number"], runs["source"], runs["header"], strict=True)
+    origins = table["number"].map({number: origin(at, run) for number, at, run in timed if not run.is_verify})
+    return table.assign(origin=origins)[origins.notna()]
 
 
-def _place(row: Row) -> tuple[object, ...]:
-    facts = row.key.columns
-    return row.layer, facts["pass"], facts["dtype"], facts["batch"], row.key.backend, row.key.kernel
-
-
-def pooled_times(runs: Sequence[list[Row]]) -> dict[Key, list[float]]:
-    """Each case's times in the last runs that it passed in."""
-    times: dict[Key, list[float]] = defaultdict(list)
-    for rows in runs:
-        for key, ms in {row.key: row.median_ms for row in rows if not math.isnan(row.median_ms)}.items():
-            times[key].append(ms)
-    return {key: series[-POOLED_RUNS:] for key, series in times.items()}
-
-
-def _reading(case: CaseResult, run: Run, weight: int, medians: list[float]) -> Reading:
-    if case.status != "ok" or not case.median_ms:
-        return Reading(case, weight)
-    ms, samples = statistics.median(medians), case.samples_ms
-    if len(medians) >= 3:  # 1.25 turns a mean's standard error into a median's
-        error = 1.25 * statistics.stdev(map(math.log, medians)) / math.sqrt(len(medians))
-        uncertainty = float(stdtrit(len(medians) - 1, 0.975)) * error
-    elif len(samples) < 2:
-        uncertainty = math.nan
-    else:
-        within = median_uncertainty(samples) if len(samples) >= 6 else (max(samples) - min(samples)) / ms
-        uncertainty = max(within, (max(medians) - min(medians)) / ms)
-    least_ms, _ = roofline(case, run.ceilings)
-    return Reading(case, weight, ms, uncertainty, least_ms and least_ms / ms)
-
-
-def grouped(
-    sources: list[list[Item]], about: Callable[[Item], tuple[Card, str, object]], by_card: bool = False
-) -> dict[str, list[Item]]:
-    """Makes sides of each source's runs, of which `about` gives the card, file's name and identity.
+def with_sides(table: pd.DataFrame, by_card: bool = False) -> pd.DataFrame:
+    """Gives each row its `side`, and puts the sides in order.
 
     A source has a side for each device name and label. Where that leaves nothing to compare, it has one for each card,
     or else for each run. Sides get the plainest names that tell them apart.
     """
-    ways: list[Callable[[Item], object]] = [lambda run: about(run)[0].station, lambda run: about(run)[0], about]
-    for way in ways[by_card:]:
-        sides: dict[object, dict[object, Item]] = defaultdict(dict)
-        for number, runs in enumerate(sources):
-            for run in runs:
-                sides[number, way(run)][about(run)[2]] = run
-        if len(sides) > 1:
-            break
-    groups = [list(runs.values()) for runs in sides.values()]
-    latest = [about(runs[-1]) for runs in groups]
-    choices = [
-        [str(card.station) for card, _, _ in latest],
-        [card.host for card, _, _ in latest],
-        [f"{card.host} {card.label}" for card, _, _ in latest],
-        [origin for _, origin, _ in latest],
-    ]
-    counts = Counter(choices[0])
-    numbered = [name if counts[name] == 1 else f"{name} #{index + 1}" for index, name in enumerate(choices[0])]
-    return dict(
-        zip(next((names for names in choices if len(set(names)) == len(groups)), numbered), groups, strict=True)
+    runs = table.drop_duplicates("number").sort_values("source", kind="stable")
+    way = next((way for way in _WAYS[by_card:] if len(runs.drop_duplicates(way)) > 1), _WAYS[-1])
+    runs = runs.assign(side=runs.groupby(way, sort=False).ngroup())
+    latest = runs.drop_duplicates("side", keep="last").sort_values("side")
+    cards = latest["machine"] + [f" {run.device.label}" for run in latest["header"]]
+    numbered = latest["history"].mask(
+        latest["history"].duplicated(keep=False), latest["history"] + " #" + (latest["side"] + 1).astype(str)
     )
+    choices = latest["history"], latest["machine"], cards, latest["origin"]
+    names = next((names for names in choices if names.is_unique), numbered).tolist()
+    places = table["number"].map(dict(zip(runs["number"], runs["side"], strict=True)))
+    return table.assign(side=np.array(names, object)[places.to_numpy(int)]).iloc[np.argsort(places, kind="stable")]
 
 
-def load_sides(sources: Sequence[Source], skipped: Callable[[str], object]) -> list[Side]:
-    timed, origins = [], {}
-    for source in sources:
-        runs = sorted(read_runs([source], skipped), key=lambda run: run.started)
-        timed.append([run for run in runs if not run.is_verify])
-        if not timed[-1]:
-            skipped(f"skipped {getattr(source, 'path', source)}: it is from gpubench verify, and has no times")
-        for run in runs:
-            origins[id(run)] = (
-                run.id if isinstance(source, Run) else Path(source if len(sources) > 1 else str(run.path)).stem
-            )
-    sides = grouped(timed, lambda run: (Card.of(run), origins[id(run)], (run.id, run.started)))
-    return [Side(name, runs) for name, runs in sides.items()]
+def _current(table: pd.DataFrame) -> pd.DataFrame:
+    """The latest row of each case. A run of a whole suite ends the layers that have been renamed or removed."""
+    suites = [table["side"], table["suite"]]
+    is_whole = pd.Series([run.has_every_layer for run in table["header"]], table.index)
+    last_whole = table["number"].where(is_whole).groupby(suites).transform("max").fillna(0)
+    is_kept = (table["number"] >= last_whole).groupby([*suites, table["layer"]]).transform("any")
+    is_stale = table["is_step"] & (table["number"] < table["number"].groupby(suites).transform("max"))
+    rows = table[is_kept & ~is_stale]
+    place = rows.groupby(["side", "suite", "layer", "pass", "dtype", "batch", "implementation"], sort=False).ngroup()
+    return rows.loc[place.drop_duplicates(keep="last").sort_values().index]
+
+
+def pooled(table: pd.DataFrame) -> pd.DataFrame:
+    """A row for each side and case, at the median of its last runs. Those with doubts count only if all have them."""
+    table = table.assign(measure=table.groupby(_MEASURE, dropna=False).ngroup())
+    times = table[table["median_ms"].notna()].drop_duplicates(["measure", "number"])
+    doubt = 2 * times["too_low"] + times["disturbed"]
+    times = times[doubt == doubt.groupby(times["measure"]).transform("min")].groupby("measure").tail(_POOLED_RUNS)
+    found = times.drop_duplicates("measure", keep="last").set_index("measure").sort_index()
+    medians = times["median_ms"].groupby(times["measure"])
+    count, deviation = medians.size(), times["median_ms"].map(np.log).groupby(times["measure"]).std()
+    # 1.25 turns a mean's standard error into a median's.
+    between_runs = 1.25 * stdtrit(count - 1, 0.975) * deviation / np.sqrt(count)
+    within = np.maximum(found["uncertainty"], (medians.max() - medians.min()) / medians.median())
+    found = found.assign(median_ms=medians.median(), uncertainty=between_runs.where(count >= 3, within))
+    rows = _current(table).assign(runs=table.groupby("side")["number"].transform("nunique"))
+    timed = rows.loc[rows["median_ms"].notna(), "measure"]
+    for name in ("median_ms", "uncertainty", "flags", "too_low", "disturbed", "usable"):
+        rows.loc[timed.index, name] = found[name].loc[timed].set_axis(timed.index)
+    # A published time comes with no interval, so only the other side's can be asked to exclude no change.
+    rows.loc[[bool(run.imported) for run in rows["header"]], "uncertainty"] = 0.0
+    step_of = step_names(*(rows.loc[~rows["is_step"], name].tolist() for name in ("layer", "dtype", "batch")))
+    return rows.assign(step=list(map(step_of, rows["dtype"], rows["batch"])))

@@ -1,81 +1,82 @@
 """A history's present levels and change points, and where each case stands with the gate."""
 
 import statistics
-from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
 from itertools import pairwise
 
 import pandas as pd
 
 from gpubench.analysis.changes import change_points
 from gpubench.analysis.differences import coinciding, commit_range, short_commit
-from gpubench.analysis.gate import gate_rows
+from gpubench.analysis.gate import gate
+from gpubench.analysis.histories import histories, series_rows
 from gpubench.results.acceptance import Acceptance
-from gpubench.results.history import History, Series, Station
 from gpubench.results.table import Row, rows_in
 
 _PRESENT_RUNS = 10
+_NAMING = ("device", "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "flush")
 
 
-@dataclass(frozen=True)
-class Change:
-    index: int  # of the first run at the new level
-    date: datetime
-    commit: str  # that run's
-    commits: str  # the range that holds the cause
-    before_ms: float
-    after_ms: float
-    also: list[str]
-    accepted: str | None  # the reason, if the new level was accepted
+def trends(
+    table: pd.DataFrame, acceptances: Sequence[Acceptance], least_change: float
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row for each history and case with its series, and the gate's findings on each suite's latest run."""
+    table = table.assign(own=histories(table))
+    runs = table.drop_duplicates("number")
+    runs = runs[[not run.is_verify for run in runs["header"]]].drop_duplicates(["own", "suite"], keep="last")
+    found = [
+        gate(table, run["number"], acceptances).assign(history=run["own"], complete=run["complete"])
+        for run in rows_in(runs)
+    ]
+    findings = pd.concat(found, ignore_index=True).drop_duplicates(["history", "job"], keep="last")
+    states = {(row["history"], row["job"]): row["verdict"] for row in rows_in(findings)}
+    records = [
+        _trend(rows, acceptances, least_change) | {"gate": states.get((history, rows["job"].iloc[0]), "")}
+        for (history, _), rows in series_rows(table).groupby(["own", "series"], sort=False)
+    ]
+    return pd.DataFrame(records), findings
 
 
-@dataclass(frozen=True)
-class Trend:
-    level_ms: float
-    changes: list[Change]
+def _trend(series: pd.DataFrame, acceptances: Sequence[Acceptance], least_change: float) -> Row:
+    times, dates, (last,) = series["settled_ms"].tolist(), series["started"], rows_in(series.tail(1))
+    label, cuts = last["header"].machine.label, change_points(times, least_change)
+    own = [
+        one
+        for one in acceptances
+        if one.history == (last["device"], label) and any(case.job == last["job"] for case in one.cases)
+    ]
 
+    def reason(first: int, end: int) -> str | None:
+        """That of the last acceptance during these runs, or since the first of them if they are the latest."""
+        during = (
+            one
+            for one in own
+            if dates.iloc[first] <= one.run_started and (end == len(times) or one.run_started <= dates.iloc[end - 1])
+        )
+        return next((one.reason for one in reversed(list(during))), None)
 
-def trend(series: Series, least_change: float, acceptances: Sequence[Acceptance] = ()) -> Trend:
-    times = series.times_ms
-    cuts = change_points(times, least_change)
     levels = [statistics.median(times[first:end]) for first, end in pairwise([0, *cuts, len(times)])]
     changes = []
     for (at, end), (before_ms, after_ms) in zip(pairwise([*cuts, len(times)]), pairwise(levels), strict=True):
-        before, after = series[at - 1], series[at]
-        commits = short_commit(after.run.software), commit_range(before, after)
-        reason = acceptance_reason(series[at:end], acceptances, is_open=end == len(times))
-        changes.append(Change(at, after.run.started, *commits, before_ms, after_ms, coinciding(before, after), reason))
-    return Trend(statistics.median(times[max(cuts, default=0) :][-_PRESENT_RUNS:]), changes)
-
-
-def acceptance_reason(rows: Sequence[Row], acceptances: Sequence[Acceptance], is_open: bool = True) -> str | None:
-    """The reason of this case's last acceptance during these runs, or with `is_open` since the first of them."""
-    first, last = rows[0], rows[-1]
-    reasons = [
-        one.reason
-        for one in acceptances
-        if one.station == first.run.station
-        and first.run.started <= one.run_started
-        and (is_open or one.run_started <= last.run.started)
-        and any(case.key.job == first.key.job for case in one.cases)
-    ]
-    return reasons[-1] if reasons else None
-
-
-def gate_states(
-    table: pd.DataFrame, history: History, acceptances: Sequence[Acceptance]
-) -> dict[Station, dict[tuple[str, str, str], str]]:
-    """The gate's verdict on each case, by its key's job, in the latest run of each suite."""
-    latest = {(run.station, run.suite): run for run in table["run"].unique()}
-    states: dict[Station, dict[tuple[str, str, str], str]] = {station: {} for station in history}
-    for run in sorted((run for run in latest.values() if run.station in history), key=lambda run: run.started):
-        earlier = {
-            key: Series(series[:count])
-            for key, series in history[run.station].items()
-            if (count := bisect_left(series, run.started, key=lambda row: row.run.started))
+        before, after = rows_in(series.iloc[at - 1 : at + 1])
+        when = {
+            "date": after["started"].isoformat(),
+            "commit": short_commit(after["header"]),
+            "commits": commit_range(before, after),
         }
-        findings = gate_rows(list(rows_in(table[table["run"] == run])), earlier, acceptances)
-        states[run.station] |= {finding.key.job: finding.verdict for finding in findings}
-    return states
+        changes.append(
+            when
+            | {
+                "before_ms": before_ms,
+                "after_ms": after_ms,
+                "also": coinciding(before, after),
+                "accepted": reason(at, end),
+            }
+        )
+    level_ms = statistics.median(times[max(cuts, default=0) :][-_PRESENT_RUNS:])
+    figures = {"runs": len(times), "last": last["started"], "level_ms": level_ms, "changes": changes}
+    standing = {"latest_ms": last["median_ms"], "flags": last["flags"], "accepted": reason(0, len(times))}
+    whose = {"machine": label, "history": last["own"], "device_kind": last["device_kind"]}
+    return (
+        {name: last[name] for name in _NAMING} | whose | figures | standing | {"dates": dates.array, "times_ms": times}
+    )

@@ -2,49 +2,33 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from gpubench.devices import DeviceInfo
+import pandas as pd
+
 from gpubench.devices.datasheets import datasheet
 from gpubench.errors import InputError, suggest
 
+WORTH = ["price", "gflop_s_a_price", "gflop_a_joule", "energy_source"]
 
-@dataclass(frozen=True)
-class Worth:
-    """What one device makes of a set of cases. Whatever is unknown is NaN."""
 
-    ms: float
-    flops: float
-    price: float
-    joules: float
-    energy_source: str  # measured, rated, or nothing
+def with_worth(sides: pd.DataFrame, prices: Mapping[str, float]) -> pd.DataFrame:
+    """Adds `WORTH` to each side's median_ms, flops and joules, and as `value` its work for the money over the first's.
 
-    @classmethod
-    def of(cls, device: DeviceInfo, ms: float, flops: float, measured_j: float, price: float | None) -> "Worth":
-        """Uses the measured energy, or the datasheet's power times the time if `measured_j` is NaN."""
-        if not math.isnan(measured_j):
-            return cls(ms, flops, price or math.nan, measured_j, "measured")
-        sheet = datasheet(device)
-        return cls(
-            ms, flops, price or math.nan, sheet.power_w * ms / 1e3 if sheet else math.nan, "rated" if sheet else ""
-        )
-
-    @property
-    def gflop_s_a_price(self) -> float:
-        return self.flops / self.ms / 1e6 / self.price
-
-    @property
-    def gflop_a_joule(self) -> float:
-        return self.flops / 1e9 / self.joules if self.joules else math.nan
-
-    @property
-    def cost(self) -> float:
-        """Price times time: the less, the more work for the money."""
-        return self.price * self.ms
-
-    def columns(self, prefix: str = "") -> dict[str, object]:
-        names = "price", "gflop_s_a_price", "gflop_a_joule", "energy_source"
-        return {f"{prefix}{name}": getattr(self, name) for name in names}
+    Where energy was not measured, it is the datasheet's power times the time.
+    """
+    ms, sheets = sides["median_ms"], [datasheet(run.device) for run in sides["header"]]
+    rated_j = ms / 1e3 * [sheet.power_w if sheet else math.nan for sheet in sheets]
+    joules = sides["joules"].fillna(rated_j)
+    price = pd.Series([prices.get(side, math.nan) for side in sides.index], sides.index, float)
+    return sides.assign(
+        price=price,
+        gflop_s_a_price=sides["flops"] / ms / 1e6 / price,
+        gflop_a_joule=sides["flops"] / 1e9 / joules.where(joules > 0),
+        energy_source=pd.Series("", sides.index)
+        .mask(rated_j.notna(), "rated")
+        .mask(sides["joules"].notna(), "measured"),
+        value=(price * ms).dropna().head(1).sum() / (price * ms),
+    )
 
 
 def _amount(text: str) -> float:
@@ -57,9 +41,9 @@ def _amount(text: str) -> float:
     return amount
 
 
-def prices_of(given: Sequence[str], devices: Mapping[str, str]) -> dict[str, float]:
+def prices_of(given: Sequence[str], table: pd.DataFrame) -> dict[str, float]:
     """Each side's price, from NAME=AMOUNT texts. NAME is a side, its label, or all or part of its device's name."""
-    prices: dict[str, float] = {}
+    prices, devices = dict[str, float](), dict(zip(table["side"], table["device"], strict=True))
     for text in given:
         name, separator, amount = text.rpartition("=")
         if not (separator and (wanted := name.strip().lower())):

@@ -31,7 +31,7 @@ def ab(
     out: o.ReportOut = None,
 ) -> None:
     """Time a plugin's kernels against a commit's, and exit 1 if one is slower or wrong."""
-    from gpubench.analysis.paired import MOST_PAIRS, THRESHOLD, paired
+    from gpubench.analysis.paired import THRESHOLD, is_settled
     from gpubench.cli.output import emit, require_places
     from gpubench.cli.progress import showing_progress
     from gpubench.report.ab import FAILING, ab_page
@@ -47,7 +47,7 @@ def ab(
     require_places(out, *save or ())
 
     def goes_on(duel: "Duel") -> bool:
-        return not duel.ratios or (len(duel.ratios) < MOST_PAIRS and not paired(duel.ratios, least).is_settled)
+        return not is_settled(duel.ratios, least)
 
     with base_version(selection.plugins, base) as earlier, showing_progress(keywords) as progress:
         info, found = duels(suite, Options(**keywords), earlier, goes_on, progress)
@@ -63,6 +63,7 @@ def ab(
 
 def _record(duel: "Duel", threshold: float) -> dict[str, Any]:
     from gpubench.analysis.paired import paired
+    from gpubench.analysis.verdict import verdict
     from gpubench.worker import Failed, Measured, Skipped
 
     job, case, (base, new) = duel.job, duel.job.case, (one.outcome for one in duel.job_results)
@@ -82,9 +83,14 @@ def _record(duel: "Duel", threshold: float) -> dict[str, Any]:
             | figures
             | {"verdict": "new" if isinstance(base, Skipped) else "mended", "reason": f"in the base: {base.reason}"}
         )
-    verdict, (base_ms, new_ms) = (
-        paired(duel.ratios, threshold),
+    evidence, (base_ms, new_ms) = (
+        paired(duel.ratios),
         map(statistics.median, zip(*duel.times_ms, strict=True)),
     )
-    interval = {"ratio": verdict.ratio, "low": verdict.low, "high": verdict.high}
-    return facts | {"base_ms": base_ms, "median_ms": new_ms} | interval | {"verdict": verdict.verdict, "reason": None}
+    interval = {"ratio": evidence.ratio, "low": evidence.low, "high": evidence.high}
+    return (
+        facts
+        | {"base_ms": base_ms, "median_ms": new_ms}
+        | interval
+        | {"verdict": verdict(evidence, threshold), "reason": None}
+    )

@@ -28,18 +28,17 @@ def compare(
 ) -> None:
     """Compare results from any machines with the first. Needs no device."""
     from gpubench.analysis.comparison import THRESHOLD
-    from gpubench.cli.comparing import Question, page_of_files
+    from gpubench.analysis.sides import read_timed
     from gpubench.cli.output import emit, warn
+    from gpubench.report.comparing import Question, page_of_table
     from gpubench.suite import Selection
 
     is_for_ci = format_ in ("junit", "github-benchmark") or (out is not None and out.suffix.lower() == ".xml")
     by_case = full or fail_on_slower or is_for_ci
     selection = Selection(layers or (), passes or (), dtypes or ())
-    question = Question(best, o.share(threshold, THRESHOLD), by_case, selection, prices or ())
-    page = page_of_files(results, question, warn)
+    question = Question(best, o.share(threshold, THRESHOLD), by_case, fail_on_slower, selection, prices or ())
+    page = page_of_table(read_timed(results, warn), question)
     emit(page, format_, out, full)
-    if fail_on_slower:
-        states = {outcome.state for outcome in page.outcomes or ()}
-        if states == {"skipped"}:
-            raise InputError("--fail-on-slower: no case can be compared with the base's, so nothing was judged")
-        raise typer.Exit(int("failure" in states))
+    if page.exit_code > 1:
+        raise InputError("--fail-on-slower: no case can be compared with the base's, so nothing was judged")
+    raise typer.Exit(page.exit_code)

@@ -9,12 +9,12 @@ from rich.progress import Progress as Bars
 from rich.table import Column
 from rich.text import Text
 
-from gpubench.cli.comparing import page_of
 from gpubench.cli.groups import ClusterFlags
 from gpubench.cli.output import emit, say
 from gpubench.errors import InputError, missing_extra
 from gpubench.fleet import Member, Watcher, run_locally
 from gpubench.fleet.member import exit_code, runs_of
+from gpubench.report.comparing import page_of
 from gpubench.report.page import Cell
 from gpubench.report.run import run_page
 from gpubench.text import printable

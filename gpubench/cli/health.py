@@ -23,12 +23,11 @@ def health(
 ) -> None:
     """Say whether each GPU is as good as its model should be; exit 1 if one is not."""
     from gpubench import runner
-    from gpubench.analysis.health import is_healthy, vitals_of
-    from gpubench.cli.comparing import page_of
     from gpubench.cli.fleet import run_fleet
     from gpubench.cli.output import emit, say
     from gpubench.cli.progress import showing_progress
     from gpubench.fleet.member import chosen_devices, runs_of
+    from gpubench.report.comparing import page_of
     from gpubench.report.health import health_page
     from gpubench.report.page import Cell, CiCase
     from gpubench.runner.options import Options
@@ -53,6 +52,6 @@ def health(
         page.blocks[1:1] = [Cell(error, "bad") for error in errors]
         page.outcomes = [*(page.outcomes or ()), *(CiCase("health", "finished", "failure", one) for one in errors)]
         emit(page, format_, full=full)
-    if errors or not runs or not all(is_healthy(vitals_of(run)) for run in runs.values()):
+    if errors or not runs or page.exit_code:
         raise typer.Exit(1)
     raise typer.Exit(max(run.exit_code if run.path else 3 for run in runs.values()))

@@ -1,4 +1,3 @@
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +17,8 @@ def history(
 ) -> None:
     """Show each case's trend and change points. Needs no device."""
     from gpubench.analysis.changes import LEAST_CHANGE
+    from gpubench.analysis.choice import matching
+    from gpubench.analysis.trends import trends
     from gpubench.cli.output import emit, warn
     from gpubench.report.history import history_page
     from gpubench.results.acceptance import read_acceptances
@@ -26,16 +27,10 @@ def history(
     least = o.share(threshold, LEAST_CHANGE)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    table = read_table(folder, warn)
-    timed = table[table["median_ms"].notna()]
-    if timed.empty:
+    table = read_table(folder, skipped=warn)
+    if table.empty or not (table["median_ms"].notna() & ~table["too_low"]).any():
         raise InputError(f"{folder}: the folder has no results with times")
-    names = set(timed.drop_duplicates(["run", "key"]).drop_duplicates("key", keep="last")["layer"]) if layers else set()
-    for pattern in layers or ():
-        if not any(fnmatchcase(name, pattern) for name in names):
-            raise InputError(f"--layer: no layer in {folder} matches '{pattern}'")
-
-    def is_wanted(name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in layers or ["*"])
-
-    emit(history_page(table, read_acceptances(folder, warn), least, is_wanted), format_, out, full)
+    cases, findings = trends(table, read_acceptances(folder, warn), least)
+    cases = cases[matching(cases["layer"], layers or (), f"layer in {folder}")]
+    findings = findings[findings["layer"].isin(cases["layer"])] if layers else findings
+    emit(history_page(cases, findings), format_, out, full)

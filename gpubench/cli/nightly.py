@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -14,6 +14,10 @@ from gpubench.cli.groups import (
     keywords_of,
     with_groups,
 )
+from gpubench.errors import GpubenchError
+
+if TYPE_CHECKING:
+    from gpubench.results import Run
 
 
 @with_groups
@@ -34,8 +38,22 @@ def nightly(
     remote: ClusterFlags,
 ) -> None:
     """Run a suite into a history, gate every device's result, and write the reports."""
-    from gpubench.analysis.judgement import THRESHOLD
-    from gpubench.cli.night import Night
+    from gpubench import runner
+    from gpubench.cli.fleet import run_fleet
+    from gpubench.cli.output import emit, say
+    from gpubench.cli.progress import showing_progress
+    from gpubench.tracking.night import Night
 
     keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "step": step}
-    raise typer.Exit(Night(history, reports, o.share(threshold, THRESHOLD)).run(suite, keywords, remote))
+
+    def measure(out: Path) -> "dict[str, Run | GpubenchError]":
+        if remote.asks_for_many(device):
+            members = run_fleet(suite, keywords | {"out": out}, remote)
+            return {one.name: one.run if one.run and not one.error else GpubenchError(one.error) for one in members}
+        with showing_progress(keywords) as progress:
+            return {"": runner.run(suite, progress=progress, out=out, **keywords)}
+
+    night = Night(history, reports, o.share(threshold, None), say, lambda page: emit(page, None))
+    code = night.run(suite, measure, None if remote.cluster else selection.plugins or ())
+    say(f"The reports are in {reports}.")
+    raise typer.Exit(code)

@@ -3,11 +3,13 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 from gpubench.errors import InputError
+
+Default = TypeVar("Default")
 
 
 class FormatName(StrEnum):
@@ -100,7 +102,7 @@ Format = Annotated[
 Threshold = Annotated[str | None, _option("--threshold", "SIZE", "The least change that counts, as 5% or 0.05.")]
 
 
-def share(text: str | None, default: float) -> float:
+def share(text: str | None, default: Default) -> float | Default:
     """Parses --threshold as a share. 5%, 5 and 0.05 are alike; a bare 0.2 to 1 is ambiguous and warns."""
     if text is None:
         return default

@@ -33,7 +33,7 @@ def run(
     from gpubench.cli.progress import execute
     from gpubench.importers.source import is_module
     from gpubench.report.run import run_page
-    from gpubench.results.frames import VENDOR
+    from gpubench.results.roofline import VENDOR
 
     if remote.asks_for_many(device):
         from gpubench.cli.fleet import execute_fleet

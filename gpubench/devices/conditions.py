@@ -2,13 +2,11 @@
 
 from typing import Protocol
 
-from pydantic import BaseModel, ConfigDict
+from msgspec import Struct
 
 
-class Conditions(BaseModel):
+class Conditions(Struct, frozen=True, kw_only=True):
     """Whatever could not be read is None. Clocks are the lowest seen; power and temperature the highest."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
 
     clock_mhz: float | None = None
     max_clock_mhz: float | None = None
@@ -23,10 +21,8 @@ class Conditions(BaseModel):
     other_cores: float | None = None  # CPU time that other programs took, in cores
 
 
-class CardState(BaseModel):
+class CardState(Struct, frozen=True, kw_only=True):
     """What a GPU's driver says of its hardware. Whatever could not be read is None."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
 
     link_width: int | None = None  # PCIe lanes. An idle link narrows and slows, so these two are read under load
     link_generation: int | None = None

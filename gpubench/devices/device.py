@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from msgspec import Struct
 
 from gpubench.devices.conditions import Monitor
 
@@ -15,9 +15,7 @@ Replay = Callable[[], object]
 Scorer = Callable[[Any, Any, Any, float, float], tuple[float, float]]
 
 
-class DeviceInfo(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="allow")
-
+class DeviceInfo(Struct, frozen=True, kw_only=True):
     kind: Literal["cpu", "cuda", "unknown"]  # unknown only in an imported result
     name: str
     uuid: str | None = None

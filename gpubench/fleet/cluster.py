@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import distributed
+from msgspec.structs import asdict
 
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, MachineError
 from gpubench.fleet.lineup import Lineup, Start
 from gpubench.fleet.member import Member, State, Watcher, prepared, save
-from gpubench.results import Run, read_run
+from gpubench.results import read_run
+from gpubench.results.store import decoded, encoded
 from gpubench.runner.options import Place
 from gpubench.suite import Suite
 from gpubench.units import listing
@@ -177,7 +179,7 @@ def run_on_cluster(
     """Takes the keywords of `gpubench.run`, but `out` is a folder. Plugins need the same paths everywhere."""
     suite, watching = prepared(source, options), watcher or Watcher()
     out, earlier = options.pop("out", None), options.pop("tiles_from", None)
-    tiles = read_run(earlier).model_dump_json(by_alias=True) if earlier else None
+    tiles = encoded(read_run(earlier)) if earlier else None
     options["plugins"] = [str(Path(path).resolve()) for path in options.get("plugins", ())]
     with _connect(
         address, {"tls_ca_file": tls_ca_file, "tls_client_cert": tls_cert, "tls_client_key": tls_key}
@@ -193,8 +195,8 @@ def run_on_cluster(
         def begin(start: Start) -> None:
             member, channel = start.member, f"gpubench-{uuid.uuid4().hex}"
             assert member.device is not None
-            own_tiles = start.tiles.model_dump_json(by_alias=True) if start.tiles else tiles
-            arguments = channel, member.device.model_dump(), pickle.dumps(suite), start.keywords(options), own_tiles
+            own_tiles = encoded(start.tiles) if start.tiles else tiles
+            arguments = channel, asdict(member.device), pickle.dumps(suite), start.keywords(options), own_tiles
             task = cluster.call(members[member], "measure", *arguments)
             running[task] = member, channel
             tasks.append(task)
@@ -216,7 +218,7 @@ def run_on_cluster(
             if problem:
                 cancel(channel)
             elif answer["run"]:
-                member.run = Run.model_validate_json(answer["run"])
+                member.run = decoded(answer["run"], member.name)
                 save(member, out)
             watching.ended(member)
             begin_all(lineup.after(member))

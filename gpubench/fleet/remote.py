@@ -10,25 +10,27 @@ from typing import Any
 
 import distributed
 import filelock
+from msgspec.structs import asdict
 
 from gpubench.devices import DeviceInfo
 from gpubench.errors import GpubenchError, MachineError
 from gpubench.files import digest
 from gpubench.fleet.member import Relay, State, chosen_devices, run_one
 from gpubench.plugin import load_plugins
+from gpubench.results.store import encoded
 
 HEARTBEAT_S = 1.0
 
 
 def list_devices(options: dict[str, Any]) -> dict[str, Any]:
     try:
-        return {"devices": [device.model_dump() for device in chosen_devices(options)]}
+        return {"devices": [asdict(device) for device in chosen_devices(options)]}
     except GpubenchError as error:
         return {"error": str(error)}
 
 
 def measure(
-    channel: str, device: dict[str, Any], suite: bytes, options: dict[str, Any], tiles: str | None
+    channel: str, device: dict[str, Any], suite: bytes, options: dict[str, Any], tiles: bytes | None
 ) -> dict[str, Any]:
     """Runs the suite on one device. It reports its state on `channel`, and stops when the event of that name is set."""
     worker, info, ended, stopped = distributed.get_worker(), DeviceInfo(**device), threading.Event(), threading.Event()
@@ -59,9 +61,9 @@ def measure(
         _acquire(lock, relay)
         with tempfile.TemporaryDirectory() as folder:
             own = {"out": Path(folder, "result.json"), "tiles_from": Path(folder, "tiles.json") if tiles else None}
-            Path(folder, "tiles.json").write_text(tiles or "", encoding="utf-8")
+            Path(folder, "tiles.json").write_bytes(tiles or b"")
             run, error = run_one(pickle.loads(suite), info, options | own, relay)
-        return {"run": run and run.model_dump_json(by_alias=True), "error": error}
+        return {"run": run and encoded(run), "error": error}
     except (GpubenchError, OSError) as failure:
         return {"run": None, "error": str(failure)}
     finally:

@@ -12,7 +12,7 @@ from gpubench.ops import Case
 from gpubench.results import CaseResult, Run, write_run
 from gpubench.results.destination import Content, require_room
 from gpubench.results.format import Machine, SuiteRecord, case_facts
-from gpubench.results.store import slug
+from gpubench.results.store import record, slug
 from gpubench.suite import Suite
 from gpubench.suite.reader import parse_suite
 from gpubench.suite.writer import clean, merged, save_suite, sealed, suite_text
@@ -64,7 +64,7 @@ def _run(found: Found, source: Path, device: str, times: list[Published]) -> Run
             "median_ms": best.median_ms,
             "notes": notes,
         }
-        cases.append(CaseResult.model_validate(case_facts(case) | outcome))
+        cases.append(record(CaseResult, case_facts(case) | outcome))
     return Run(
         id=digest(source.name, device)[:8],
         started=datetime.now(UTC),

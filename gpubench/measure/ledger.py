@@ -44,7 +44,7 @@ class Ledger:
         if page not in self._stored:
             entries = self._stored[page] = {}
             for line in logged_lines(_path(page)):
-                with suppress(ValueError, TypeError):
+                with suppress(ValueError, TypeError, RecursionError):
                     key, *figures = json.loads(line)
                     entries[key] = Errors(*map(float, figures))
         return self._stored[page]

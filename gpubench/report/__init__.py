@@ -1,6 +1,6 @@
 """Turns frames into pages, and pages into terminal tables, Markdown, HTML, CSV and JSON."""
 
 from gpubench.report.page import Page
-from gpubench.report.render import FORMATS, render
+from gpubench.report.render import render
 
-__all__ = ["FORMATS", "Page", "render"]
+__all__ = ["Page", "render"]

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpubench.analysis.trends import Trend
 from gpubench.ops import PASSES
 from gpubench.report.page import Chart
 from gpubench.report.wording import case_names
 from gpubench.results import CaseResult, Run
 from gpubench.results.format import Sample
-from gpubench.results.history import Series
+from gpubench.results.table import Row
 from gpubench.units import figure_text, tile_text
 
 _COLOURS = [
@@ -67,9 +66,8 @@ def _bars(name: str, labels: Iterable[object], lengths: Iterable[float], colour:
     return {"type": "bar", "orientation": "h", "name": _text([name])[0]} | bars
 
 
-def time_by_layer(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
+def time_by_layer(timed: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
     """A chart for each step, all with the same layers and the same scale."""
-    timed = [(title, rows) for title, part in parts if len(rows := part[part["status"] == "ok"])]
     if not timed:
         return []
     longest = pd.concat([rows.groupby("layer", sort=False)["step_ms"].sum() for _, rows in timed], axis=1).max(axis=1)
@@ -87,9 +85,9 @@ def time_by_layer(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
     return found
 
 
-def ranking(title: str, unit: str, groups: Mapping[str, Mapping[str, float]], suffix: str = "") -> list[Chart]:
+def ranking(title: str, unit: str, groups: Mapping[str, pd.Series], suffix: str = "") -> list[Chart]:
     """A chart of bars for each group, the longest first, all on one scale."""
-    known = {name: {key: v for key, v in values.items() if v == v} for name, values in groups.items()}
+    known = {name: values.dropna().to_dict() for name, values in groups.items()}
     scale = {"range": [0, 1.15 * max((v for values in known.values() for v in values.values()), default=1)]}
     found = []
     for name, values in known.items():
@@ -103,12 +101,12 @@ def ranking(title: str, unit: str, groups: Mapping[str, Mapping[str, float]], su
     return found
 
 
-def scatter(kinds: Mapping[str, Mapping[str, float]]) -> list[Chart]:
+def scatter(kinds: Mapping[str, pd.Series]) -> list[Chart]:
     """Each device's time over its kind's median, from the fastest on."""
     traces = []
     for kind, excess in kinds.items():
-        names = sorted((name for name in excess if excess[name] == excess[name]), key=excess.__getitem__)
-        points = {"x": list(range(1, len(names) + 1)), "y": [excess[name] for name in names], "text": _text(names)}
+        names = excess.dropna().sort_values().index
+        points = {"x": list(range(1, len(names) + 1)), "y": excess[names].tolist(), "text": _text(names)}
         traces.append({"mode": "markers", "name": _text([kind])[0], "hovertemplate": "%{text}: %{y:+.1%}"} | points)
     layout = _layout(
         "devices, from the fastest", "time over the median", None, {"tickformat": "+.1~%"}, showlegend=True
@@ -260,32 +258,20 @@ def speedups(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
     return found
 
 
-def trend_line(name: str, section: str, series: Series, trend: Trend) -> Chart:
-    dates = [f"{row.run.started:%Y-%m-%d %H:%M:%S}" for row in series]
-    line = {
-        "x": dates,
-        "y": series.times_ms,
-        "mode": "lines+markers" if len(dates) < 100 else "lines",
-        "marker": {"size": 4},
-    }
+def trend_line(case: Row) -> Chart:
+    dates, changes = list(case["dates"].strftime("%Y-%m-%d %H:%M:%S")), case["changes"]
+    line = {"x": dates, "y": case["times_ms"], "mode": "lines+markers" if len(dates) < 100 else "lines"}
+    line |= {"marker": {"size": 4}, "hovertemplate": "%{x}<br>%{y:.4r} ms<extra></extra>"}
+    steps = [one["after_ms"] / one["before_ms"] - 1 for one in changes]
     marks = {
-        "x": [dates[change.index] for change in trend.changes],
-        "y": [change.after_ms for change in trend.changes],
+        "x": [one["date"][:19].replace("T", " ") for one in changes],
+        "y": [one["after_ms"] for one in changes],
         "text": [
-            "<br>".join(_text([f"{c.after_ms / c.before_ms - 1:+.1%} {c.commits or c.commit}", *c.also]))
-            for c in trend.changes
+            "<br>".join(_text([f"{step:+.1%} {one['commits'] or one['commit']}", *one["also"]]))
+            for step, one in zip(steps, changes, strict=True)
         ],
         "mode": "markers",
-        "marker": {
-            "size": 12,
-            "symbol": "diamond",
-            "color": ["#b3261e" if c.after_ms > c.before_ms else "#2f9e6e" for c in trend.changes],
-        },
+        "marker": {"size": 12, "symbol": "diamond", "color": ["#b3261e" if step > 0 else "#2f9e6e" for step in steps]},
         "hovertemplate": "%{x}<br>%{text}<extra></extra>",
     }
-    return Chart(
-        name,
-        [line | {"hovertemplate": "%{x}<br>%{y:.4r} ms<extra></extra>"}, marks],
-        _layout("", "ms", showlegend=False),
-        section,
-    )
+    return Chart(case["name"], [line, marks], _layout("", "ms", showlegend=False), f"Trends on {case['history']}")

@@ -14,6 +14,7 @@ from gpubench.report.page import LEAST_ROWS, Cell, CiCase, Page, Table, Tone, nu
 from gpubench.report.wording import device_text, preamble
 from gpubench.results import Run
 from gpubench.results.format import Sample
+from gpubench.results.table import read_table
 from gpubench.units import counted, listing, rate_text
 
 _TONES: dict[str, Tone] = {"ok": "good", "low": "warn", "fault": "bad", "measured": "dim", "not run": "dim"}
@@ -29,7 +30,7 @@ def _unrated(run: Run) -> str:
     """Why its rates have no datasheet to stand beside, if they have none."""
     if run.device.kind == "cpu":
         return "a CPU has no datasheet here"
-    if not is_whole_card(run):
+    if not is_whole_card(read_table(run)):
         return "it is a MIG slice, to which the card's datasheet does not apply"
     return "" if datasheet(run.device) else "its model is not in the table of datasheets"
 
@@ -89,7 +90,7 @@ def _details(title: str, run: Run, vitals: list[Vital]) -> list[Table | Cell]:
 
 def health_page(runs: Mapping[str, Run], full: bool = False) -> Page:
     """The health page for runs by device name. Of many devices, only the worst are shown in detail."""
-    vitals = {name: vitals_of(run) for name, run in runs.items()}
+    vitals = {name: vitals_of(read_table(run)) for name, run in runs.items()}
     records = [{"name": name, "device": runs[name].device.name} | asdict(one) for name in runs for one in vitals[name]]
     sick = [name for name in runs if not is_healthy(vitals[name])]
     name, first = next(iter(runs.items()))
@@ -131,5 +132,6 @@ def health_page(runs: Mapping[str, Run], full: bool = False) -> Page:
         for case in run.cases
         if case.status == "ok" and (ms := case.median_ms)
     ]
+    page.exit_code = int(bool(sick))
     page.charts = lambda: charts.timelines({name: _timeline(run) for name, run in runs.items()})
     return page

@@ -1,21 +1,16 @@
 """The page for a history."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from gpubench.analysis.blind_spots import mixed_machines
-from gpubench.analysis.changes import LEAST_CHANGE
-from gpubench.analysis.gate import FAILING
-from gpubench.analysis.trends import Change, Trend, acceptance_reason, gate_states, trend
 from gpubench.report import charts
-from gpubench.report.page import Cell, Page, Table, number
-from gpubench.report.wording import case_names
-from gpubench.results.acceptance import Acceptance
-from gpubench.results.history import Key, Series, Station, history_of
+from gpubench.report.gate import gate_ruling
+from gpubench.report.page import Cell, Page, Table, change, is_missing, number
+from gpubench.report.ruling import FAILING
+from gpubench.report.wording import case_names, verdict_cell
+from gpubench.results.table import Row, rows_in
 from gpubench.units import counted
 
 _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 20
@@ -28,110 +23,73 @@ def sparkline(times: Sequence[float]) -> str:
     return "".join(_BARS[round((len(_BARS) - 1) * (point - points.min()) / height)] for point in points)
 
 
-def _change_rows(name: str, found: Trend) -> list[list[Cell | str]]:
-    return [
-        [
-            f"{change.date:%Y-%m-%d}",
-            name,
-            number(change.after_ms),
-            Cell(f"{(step := change.after_ms / change.before_ms - 1):+.1%}", "bad" if step > 0 else "good", step),
-            change.commits or change.commit,
-            ", ".join([*change.also, *_accepted(change.accepted)]),
-        ]
-        for change in found.changes
-    ]
-
-
 def _accepted(reason: str | None) -> list[str]:
-    return [] if reason is None else [f"accepted: {reason}" if reason else "accepted"]
+    return [] if is_missing(reason) else [f"accepted: {reason}" if reason else "accepted"]
 
 
-def _change_record(change: Change) -> dict[str, Any]:
-    return {name: value for name, value in vars(change).items() if name != "index"} | {"date": change.date.isoformat()}
+def _change_row(name: str, one: Row) -> list[Cell | str]:
+    step = change(one["after_ms"] / one["before_ms"], "bad" if one["after_ms"] > one["before_ms"] else "good")
+    also = ", ".join([*one["also"], *_accepted(one["accepted"])])
+    return [one["date"][:10], name, number(one["after_ms"]), step, one["commits"] or one["commit"], also]
 
 
-def _station_page(
-    station: Station,
-    cases: dict[Key, Series],
-    states: dict[tuple[str, str, str], str],
-    least_change: float,
-    acceptances: Sequence[Acceptance],
-) -> Page:
-    facts = [
-        {"device": station.device, "machine": station.label, "layer": s.layer} | key.columns for key, s in cases.items()
+def _blocks(history: str, trends: pd.DataFrame) -> list[Table | Cell]:
+    cases, latest = rows_in(trends), trends["last"].max()
+    dates = f"from {min(case['dates'][0] for case in cases):%Y-%m-%d} to {latest:%Y-%m-%d}"
+    title = f"{'CPU: ' * (cases[0]['device_kind'] == 'cpu')}{history}, {counted(trends['runs'].max(), 'run')} {dates}"
+    rows: list[list[Cell | str]] = [
+        [
+            case["name"],
+            sparkline(case["times_ms"]),
+            number(case["level_ms"], tone="strong"),
+            number(case["latest_ms"]),
+            Cell(str(case["runs"]), value=case["runs"]),
+            verdict_cell(case["gate"], case["flags"]),
+            "" if case["last"] == latest else f"{case['last']:%Y-%m-%d}",
+        ]
+        for case in cases
     ]
-    runs = sorted({row.run for series in cases.values() for row in series}, key=lambda run: run.started)
-    names = case_names(pd.DataFrame(facts), ("dtype", "batch", "backend", "kernel", "flush"))
-    kind = "CPU: " if runs[-1].device.kind == "cpu" else ""
-    dates = f"{runs[0].started:%Y-%m-%d} to {runs[-1].started:%Y-%m-%d}"
-    title = f"{kind}{station}, {counted(len(runs), 'run')} from {dates}"
-    records, rows, changes, drawings, notes = list[dict[str, Any]](), list[list[Cell | str]](), [], [], []
-    for name, fact, (key, series) in zip(names, facts, cases.items(), strict=True):
-        found, last, state = trend(series, least_change, acceptances), series[-1], states.get(key.job, "")
-        ended = "" if last.run is runs[-1] else f"{last.run.started:%Y-%m-%d}"
-        times = number(found.level_ms, tone="strong"), number(last.median_ms)
-        verdict = Cell(state, "bad" if state in FAILING else "dim")
-        rows.append(
-            [name, sparkline(series.times_ms), *times, Cell(str(len(series)), value=len(series)), verdict, ended]
-        )
-        changes += _change_rows(name, found)
-        reason = acceptance_reason(series, acceptances)
-        if reason is not None and all(change.accepted != reason for change in found.changes):
-            notes.append(Cell(f"{name} was {_accepted(reason)[0]}", "dim"))
-        figures = {"runs": len(series), "last": last.run.started, "level_ms": found.level_ms}
-        standing = {"latest_ms": last.median_ms, "gate": state, "accepted": reason}
-        records.append(fact | figures | {"changes": list(map(_change_record, found.changes))} | standing)
-        drawings.append(partial(charts.trend_line, name, f"Trends on {station}", series, found))
-    weights = [
-        2 * (one["gate"] in FAILING) + bool(one["changes"]) + one["level_ms"] / (1 + one["level_ms"]) for one in records
-    ]
+    weights = (
+        2 * trends["gate"].isin(FAILING) + trends["changes"].map(bool) + trends["level_ms"] / (1 + trends["level_ms"])
+    )
+    headers = ["case", "trend", ">level ms", ">latest", ">runs", "gate", "last seen"]
+    changes = [_change_row(case["name"], one) for case in cases for one in case["changes"]]
     changes.sort(key=lambda row: str(row[0]), reverse=True)
-    headers = ["date", "case", ">to ms", ">change", "commits", "what else changed"]
-    blocks: list[Table | Cell] = [
-        Table(
-            title,
-            ["case", "trend", ">level ms", ">latest", ">runs", "gate", "last seen"],
-            rows,
-            weights=weights,
-            spare=("runs", "latest"),
-        ),
-        Table("change points", headers, changes, weights=[-float(index) for index in range(len(changes))])
+    change_headers = ["date", "case", ">to ms", ">change", "commits", "what else changed"]
+    return [
+        Table(title, headers, rows, weights=weights.tolist(), spare=("runs", "latest")),
+        Table("change points", change_headers, changes, weights=[-float(index) for index in range(len(changes))])
         if changes
         else Cell("No change points.", "dim"),
-        *notes,
+        *(
+            Cell(f"{case['name']} was {words}", "dim")
+            for case in cases
+            for words in _accepted(case["accepted"])
+            if all(one["accepted"] != case["accepted"] for one in case["changes"])
+        ),
     ]
-    return Page(title, pd.DataFrame(records), blocks, charts=lambda: [draw() for draw in drawings])
 
 
-def _conclusion(frame: pd.DataFrame) -> Cell:
-    failing, rows = int(frame["gate"].isin(FAILING).sum()), frame.to_dict("records")
-    text = f"{failing or 'None'} of {counted(len(frame), 'case')} {'fails' if failing < 2 else 'fail'} the gate now."
+def _conclusion(trends: pd.DataFrame, findings: pd.DataFrame) -> Cell:
+    found = gate_ruling("history", findings, bool(findings["complete"].all()))
     changes = [
-        (change["date"][:10], change["after_ms"] / change["before_ms"] - 1, row)
-        for row in rows
-        for change in row["changes"]
+        (one["date"][:10], one["after_ms"] / one["before_ms"] - 1, f"{row['layer']} {row['pass']}")
+        for row in rows_in(trends)
+        for one in row["changes"]
     ]
+    moved = "No time has changed its level."
     if changes:
-        date, step, row = max(changes, key=lambda one: (one[0], abs(one[1])))
-        name = f"{row['layer']} {row['pass']}"
-        text += f" The latest of {counted(len(changes), 'change')} of level was {name}, {step:+.0%} on {date}."
-    return Cell(text if changes else f"{text} No time has changed its level.", "bad" if failing else "lead")
+        date, step, name = max(changes, key=lambda one: (one[0], abs(one[1])))
+        moved = f"The latest of {counted(len(changes), 'change')} of level was {name}, {step:+.0%} on {date}."
+    return found.headline._replace(text=f"The gate {found.word} now. {found.headline.text} {moved}")
 
 
-def history_page(
-    table: pd.DataFrame,
-    acceptances: Sequence[Acceptance],
-    least_change: float = LEAST_CHANGE,
-    is_wanted: Callable[[str], bool] = bool,
-) -> Page:
-    """The page of trends and change points, for the layers whose names `is_wanted` accepts."""
-    history = history_of(table)
-    states, pages = gate_states(table, history, acceptances), list[Page]()
-    for station, cases in history.items():
-        if wanted := {key: series for key, series in cases.items() if is_wanted(series.layer)}:
-            pages.append(_station_page(station, wanted, states[station], least_change, acceptances))
-            if warning := mixed_machines(cases):
-                pages[-1].blocks.append(Cell(f"Warning: {warning}", "warn"))
-    frame = pd.concat([page.frame for page in pages], ignore_index=True)
-    blocks = [_conclusion(frame), *(block for page in pages for block in page.blocks)]
-    return Page("history", frame, blocks, charts=lambda: [chart for page in pages for chart in page.charts()])
+def history_page(trends: pd.DataFrame, findings: pd.DataFrame) -> Page:
+    parts = {
+        str(history): rows.assign(name=case_names(rows, ("dtype", "batch", "backend", "kernel", "flush")))
+        for history, rows in trends.groupby("history", sort=False)
+    }
+    blocks = [_conclusion(trends, findings), *(block for pair in parts.items() for block in _blocks(*pair))]
+    page = Page("history", trends.drop(columns=["dates", "times_ms", "device_kind"]), blocks)
+    page.charts = lambda: [charts.trend_line(case) for rows in parts.values() for case in rows_in(rows)]
+    return page

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import pandas as pd
+from msgspec.structs import asdict
 
 from gpubench.devices import DeviceInfo
 from gpubench.report.page import Cell, Page, Table, Tone
@@ -12,7 +13,7 @@ _TONES: dict[str, Tone] = {"ok": "good", "note": "warn", "failed": "bad"}
 
 
 def devices_page(devices: Sequence[DeviceInfo]) -> Page:
-    frame = pd.DataFrame([{"device": device.label} | device.model_dump() for device in devices])
+    frame = pd.DataFrame([{"device": device.label} | asdict(device) for device in devices])
     rows: list[list[Cell | str]] = [
         [
             d.label,

@@ -104,6 +104,7 @@ class Page:
     charts: Callable[[], list[Chart]] = list  # drawn only for HTML
     outcomes: list[CiCase] | None = None
     full: bool = False  # no table is cut
+    exit_code: int = 0  # of a page that judges
 
 
 def is_missing(value: Any) -> bool:
@@ -124,6 +125,5 @@ def ratio(value: float | None, tone: Tone = "") -> Cell:
     )
 
 
-def unfinished(group: str, is_complete: bool) -> list[CiCase]:
-    """The failure that a CI system shows for an incomplete run."""
-    return [] if is_complete else [CiCase(group, "complete", "failure", "the run is incomplete")]
+def change(ratio: float | None, tone: Tone = "") -> Cell:
+    return Cell("") if ratio is None or is_missing(ratio) else Cell(f"{ratio - 1:+.1%}", tone, ratio)

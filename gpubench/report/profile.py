@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -14,9 +13,8 @@ from gpubench.report import charts
 from gpubench.report.page import Cell, Page, Table, is_missing, number, percent, rows_each
 from gpubench.report.run import case_weights, failures_text
 from gpubench.report.shapes import shape_legend, shape_text
-from gpubench.report.steps import in_step, steps
+from gpubench.report.steps import by_kernel
 from gpubench.report.wording import (
-    SHORT_PASS,
     case_names,
     check_cell,
     device_text,
@@ -24,13 +22,17 @@ from gpubench.report.wording import (
     peak_warnings,
     preamble,
     remarks,
+    short_pass,
     time_text,
 )
-from gpubench.results import Run, cases_frame
+from gpubench.results import Run
+from gpubench.results.frames import published, with_rates
+from gpubench.results.table import Row, read_table, rows_in
 from gpubench.units import figure_text, range_name, rate_text, size_text
 
 _MOST_EXPLAINED = 5
 _SPARE = ("FLOP/B", "shared", "shape", "regs", "spill", "occupancy", "limit")
+_FOUND = ("share", "cause", "advice", "lost_ms")
 _USAGE = ("threads", "registers", "shared_bytes", "local_bytes", "occupancy")
 
 
@@ -65,18 +67,18 @@ def _ceilings(run: Run) -> Table:
     return Table("ceilings", headers, rows, floors and f"An empty launch takes {floors}.")
 
 
-def _cells(row: dict[Any, Any], said: set[str]) -> list[Cell | str]:
+def _cells(row: Row, said: set[str]) -> list[Cell | str]:
     figures = [number(row["median_ms"], tone="strong"), percent(row["share"]), number(row["intensity"])]
     usage: list[Cell | str] = [""] * 4
     if not is_missing(row["registers"]):
         spills = Cell(f"{row['local_bytes']:.0f}", "warn" if row["local_bytes"] else "")
         usage = [f"{row['registers']:.0f}", size_text(row["shared_bytes"]), spills, percent(row["occupancy"])]
     shares = ["" if is_missing(row["limit"]) else row["limit"], percent(row["roofline"]), percent(row["of_datasheet"])]
-    name = [row["layer"], SHORT_PASS.get(row["pass"], row["pass"]), shape_text(row["op"], row["shape"])]
+    name = [row["layer"], short_pass(row["pass"]), shape_text(row["op"], row["shape"])]
     return [*name, *figures, *shares, *usage, check_cell(row, said)]
 
 
-def ncu_command(run: Run, row: dict[Any, Any], arguments: Sequence[str]) -> str:
+def ncu_command(run: Run, row: Row, arguments: Sequence[str]) -> str:
     """Profiles one launch of the case's tuned kernel. `arguments` name the suite and its plugins."""
     name = range_name(f"{row['layer']} {row['pass']} {row['backend']}")
     named = row | {"layer": row["layer"] if is_missing(row["variant_of"]) else row["variant_of"]}
@@ -102,14 +104,14 @@ def ncu_command(run: Run, row: dict[Any, Any], arguments: Sequence[str]) -> str:
 
 
 def _frame(run: Run) -> pd.DataFrame:
-    frame = cases_frame(run)
+    frame = with_rates(read_table(run)).query("not is_step").copy()
     for name in _USAGE:
         frame[name] = [getattr(case.usage, name, None) for case in run.cases]
     frame["share"] = float("nan")
-    for _, part in steps(frame):
-        times = in_step(part)["step_ms"]
+    for _, part in by_kernel(frame):
+        times = part.loc[part["in_step"], "step_ms"]
         frame.loc[times.index, "share"] = times / times.sum()
-    causes = [causes_of(case, run) if case.status == "ok" and case.median_ms else [] for case in run.cases]
+    causes = [causes_of(row) if row["median_ms"] > 0 else [] for row in rows_in(frame)]
     frame["cause"] = ["; ".join(f"{one.name} ({one.evidence})" for one in each) for each in causes]
     frame["advice"] = [each[0].advice if each else "" for each in causes]
     frame["lost_ms"] = (frame["median_ms"] - frame["roofline_ms"].fillna(0)).clip(lower=0) * frame["repeat"].clip(
@@ -122,7 +124,7 @@ def profile_page(run: Run, arguments: Sequence[str]) -> Page:
     frame, on_gpu = _frame(run), run.device.kind == "cuda"
     timed = frame.assign(name=case_names(frame), cost=case_weights(frame))[frame["cause"] != ""]
     costliest, failures = timed.nlargest(_MOST_EXPLAINED, "cost").to_dict("records"), failures_text(frame)
-    worst = next(iter(timed.nlargest(1, "lost_ms").to_dict("records")), None)
+    worst = next(iter(rows_in(timed.nlargest(1, "lost_ms"))), None)
     found = "No case was timed."
     if worst:
         where = f"{worst['layer']} {worst['pass']} on {worst['backend']}"
@@ -130,7 +132,11 @@ def profile_page(run: Run, arguments: Sequence[str]) -> Page:
             f"Most to gain: {where}, {time_text(worst['lost_ms'])} above its roofline. Likely cause: {worst['cause']}."
         )
     opening = Cell(f"{failures} {found}".strip(), "bad" if failures else "lead")
-    page = Page(f"{run.suite.name} profiled on {device_text(run)}", frame, [opening, *preamble(run)])
+    page = Page(
+        f"{run.suite.name} profiled on {device_text(run)}",
+        published(frame, *_USAGE, *_FOUND),
+        [opening, *preamble(run)],
+    )
     why: list[list[Cell | str]] = [
         [row["name"], number(row["median_ms"], tone="strong"), row["cause"], row["advice"]] for row in costliest
     ]
@@ -138,10 +144,10 @@ def profile_page(run: Run, arguments: Sequence[str]) -> Page:
         [Table("the costliest cases", ["case", ">ms", "likely cause", "try"], why), _ceilings(run)] if why else []
     )
     figures = [">ms", ">share", ">FLOP/B", "limit", ">roof", ">of peak", ">regs", ">shared", ">spill", ">occupancy"]
-    parts, said = list(steps(frame)), flags_of_all(frame)
+    parts, said = list(by_kernel(frame)), flags_of_all(frame)
     for title, part in parts:
         rows, headers = (
-            [_cells(row, said) for row in part.to_dict("records")],
+            [_cells(row, said) for row in rows_in(part)],
             ["layer", "pass", "shape", *figures, "check"],
         )
         page.blocks.append(
@@ -155,7 +161,7 @@ def profile_page(run: Run, arguments: Sequence[str]) -> Page:
     legend += [
         "regs, shared and spill are a thread's registers, a block's shared memory and bytes of local memory."
     ] * on_gpu
-    page.blocks += [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *peak_warnings(run), *remarks(frame)]
+    page.blocks += [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *peak_warnings(frame), *remarks(frame)]
     page.charts = lambda: charts.roofline(run, parts)
     if worst and on_gpu and run.path:
         page.blocks += [

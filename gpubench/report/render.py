@@ -3,6 +3,8 @@
 import json
 import re
 import sys
+from io import StringIO
+from pathlib import Path
 from typing import IO, Any
 
 from rich import box
@@ -10,11 +12,13 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from gpubench.errors import InputError
+from gpubench.files import write_atomically
 from gpubench.report.ci import as_github_benchmark, as_junit
 from gpubench.report.page import Page, Table, is_missing
+from gpubench.results.destination import REPORT_FORMATS, Content, require_room
 from gpubench.text import printable
 
-FORMATS = ("table", "csv", "json", "markdown", "html", "junit", "github-benchmark")
 _MOST_LAID_OUT = 500  # rows; rich takes about a millisecond for each
 STYLES = {"": "", "good": "green", "bad": "bold red", "warn": "yellow", "dim": "dim", "strong": "bold", "lead": "bold"}
 
@@ -36,6 +40,25 @@ def render(page: Page, format_: str = "table", file: IO[str] | None = None) -> N
             "github-benchmark": as_github_benchmark,
         }
         file.write(writers[format_](page))
+
+
+def is_stream(out: Path) -> bool:
+    """A device or a pipe, which cannot be replaced."""
+    return out.exists() and not out.is_file() and not out.is_dir()
+
+
+def save(page: Page, out: Path, format_: str | None = None) -> None:
+    """By default in the format of the file's ending."""
+    text = StringIO()
+    render(page, format_ or REPORT_FORMATS.get(out.suffix.lower(), "table"), text)
+    try:
+        if is_stream(out):
+            out.write_text(text.getvalue(), encoding="utf-8")
+        else:
+            require_room(out, Content.REPORT)
+            write_atomically(out, text.getvalue().encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
 
 
 def _print(page: Page, console: Console) -> None:

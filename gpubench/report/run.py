@@ -9,47 +9,40 @@ from typing import Any
 import pandas as pd
 
 from gpubench.analysis.health import is_health
+from gpubench.errors import InputError
 from gpubench.report import charts
 from gpubench.report.health import health_page
-from gpubench.report.page import (
-    Cell,
-    Chart,
-    CiCase,
-    Page,
-    Table,
-    is_missing,
-    number,
-    percent,
-    ratio,
-    rows_each,
-    unfinished,
-)
+from gpubench.report.page import Cell, Chart, CiCase, Page, Table, is_missing, number, percent, ratio, rows_each
 from gpubench.report.rivals import side_by_side
 from gpubench.report.shapes import shape_legend, shape_text
-from gpubench.report.steps import in_step, step_conclusion, steps, totals, whole_steps
+from gpubench.report.steps import by_kernel, step_conclusion, sums, whole_steps
 from gpubench.report.sweeps import Sweep, is_swept, sweeps_of
 from gpubench.report.variants import loss_lines, variant_tables
 from gpubench.report.wording import (
-    SHORT_PASS,
     case_names,
     check_cell,
     device_text,
     flags_of_all,
     full_name,
-    implementation,
+    mixes_methods,
     peak_warnings,
     preamble,
     remarks,
+    short_pass,
     status_tone,
 )
-from gpubench.results import FAILED, Run, cases_frame
-from gpubench.results.frames import VENDOR, trials_frame
-from gpubench.results.table import STEP, STEP_LAYER
-from gpubench.samples import spread
+from gpubench.results import FAILED, Run
+from gpubench.results.frames import published, trials_frame, with_rates
+from gpubench.results.roofline import VENDOR
+from gpubench.results.steps import Total, leading, totals
+from gpubench.results.table import Row, read_table, rows_in
 from gpubench.units import counted, figure_text, listing, rate_text, tile_text
 
 _MOST_LANDSCAPES = 24
 _SPARE = ("rest of tile", "tile", "gain", "J", "\u00b1", "rate", "of peak", "shape", "roof")
+_MIXED = (
+    "* One side could not be recorded as a graph, and pays a few microseconds more for each kernel that it launches."
+)
 _LEGEND = {
     "spread": "\u00b1 is half the samples' interquartile range.",
     "roofline": "roof is the share reached of the roofline: the best that this device's measured rates allow.",
@@ -75,12 +68,12 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
     varied = [name for name in ("dtype", "batch") if part[name].nunique() > 1]
     has_gains = (part["gain"].dropna().round(2) != 1).any()
 
-    def cells(row: dict[Any, Any]) -> list[Cell | str]:
+    def cells(row: Row) -> list[Cell | str]:
         rate = row["gflop_s"] if row["is_product"] else row["gb_s"]
         rate_words = "" if is_missing(rate) else rate_text(rate) if row["is_product"] else f"{figure_text(rate)} GB/s"
         return [
             row["layer"] + (f" x{row['repeat']}" if row["repeat"] > 1 else ""),
-            SHORT_PASS.get(row["pass"], row["pass"]),
+            short_pass(row["pass"]),
             shape_text(row["op"], row["shape"]),
             *(str(row[name]) for name in varied),
             number(row["median_ms"], tone="strong"),
@@ -88,7 +81,7 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
             Cell(rate_words, value=None if is_missing(rate) else rate),
             percent(row["roofline"]),
             percent(row["of_datasheet"]),
-            ratio(row["vs_vendor"]),
+            (cell := ratio(row["vs_vendor"]))._replace(text=cell.text + "*" * mixes_methods(row)),
             number(row["energy_j"]),
             *_tile_cells(row["tile"]),
             ratio(row["gain"] if has_gains and row["backend"] != VENDOR else None),
@@ -97,7 +90,7 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
 
     figures = [">ms", ">\u00b1", ">rate", ">roof", ">of peak", ">/torch", ">J"]
     headers = ["layer", "pass", "shape", *varied, *figures, "tile", "rest of tile", ">gain", "check"]
-    rows = [cells(row) for row in part.to_dict("records")]
+    rows = [cells(row) for row in rows_in(part)]
     return Table(f"cases on {title}", headers, rows, weights=case_weights(part), most=most, spare=_SPARE)
 
 
@@ -114,61 +107,69 @@ def failures_text(frame: pd.DataFrame) -> str:
     return f"{len(failed):,} of {counted(len(frame), 'case')} FAILED: {listing(failed)}." if failed else ""
 
 
-def _conclusion(run: Run, frame: pd.DataFrame, sweeps: list[Sweep]) -> Cell:
-    failures = failures_text(frame)
-    found = next(filter(None, (sweep.conclusion() for sweep in sweeps)), "") or step_conclusion(run, frame)
+def _conclusion(table: pd.DataFrame, steps: list[Total], sweeps: list[Sweep]) -> Cell:
+    """A model's batches are told by their rates, and any other sweep by its curve."""
+    failures, firsts = failures_text(table), leading(steps)
+    has_rates = sum(one.has_a_rate and one.cases["layer"].nunique() > 1 for one in firsts) > 1
+    found = next(filter(None, (sweep.conclusion() for sweep in sweeps if not has_rates)), "") or step_conclusion(steps)
     return Cell(f"{failures} {found}".strip(), "bad" if failures else "lead")
 
 
-def _outcomes(run: Run, frame: pd.DataFrame) -> list[CiCase]:
-    def outcome(row: dict[Any, Any]) -> CiCase:
+def _outcomes(run: Run, table: pd.DataFrame) -> list[CiCase]:
+    def outcome(row: Row) -> CiCase:
         if row["status"] != "ok":
             state: Any = "skipped" if row["status"] == "skipped" else "failure"
             return CiCase(run.suite.name, full_name(row), state, f"{row['status']}: {row['reason']}")
-        ms, spread_ms = (
-            None if is_missing(value) else value for value in (row["median_ms"], row["spread"] * row["median_ms"])
-        )
-        detail = f"{device_text(run)}; tile {tile_text(None if is_missing(row['tile']) else row['tile'])}"
+        figures = (None if is_missing(ms) else ms for ms in (row["median_ms"], row["spread"] * row["median_ms"]))
+        detail = "; ".join([device_text(run), f"tile {tile_text(row['tile'])}", *row["flags"]])
+        ms, spread_ms = figures
         return CiCase(run.suite.name, full_name(row), "passed", detail, ms, spread_ms, str(run.suite.left_out or ""))
 
-    whole = {"layer": STEP_LAYER, "pass": STEP, "kernel": "builtin", "tile": None}
-    timed_whole: list[Any] = [
-        whole | vars(step) | {"median_ms": step.median_ms or math.nan, "spread": spread(step.samples_ms) or math.nan}
-        for step in run.steps
-    ]
-    return [*map(outcome, frame.to_dict("records") + timed_whole), *unfinished(run.suite.name, run.complete)]
+    unfinished = CiCase(run.suite.name, "complete", "failure", "the run is incomplete")
+    return [*map(outcome, rows_in(table)), *[unfinished] * (not run.complete)]
+
+
+def _rated(run: Run) -> pd.DataFrame:
+    if not run.cases:
+        raise InputError(f"{run.path}: the result has no cases")
+    return with_rates(read_table(run))
 
 
 def run_page(run: Run) -> Page:
     if run.is_verify:
         return verify_page(run)
-    frame = cases_frame(run)
-    if is_health(run):
+    table = _rated(run)
+    frame, steps = table[~table["is_step"]], totals(table)
+    if is_health(table):
         page = health_page({run.device.label: run})
         faults = [one for one in page.outcomes or () if one.state == "failure"]
-        return replace(page, frame=frame, outcomes=[*_outcomes(run, frame), *faults])
-    parts, unswept = list(steps(frame)), frame[frame["variant_of"].isna() | ~is_swept(frame)]
-    lines = [implementation(*pair) for pair in zip(frame["backend"], frame["kernel"], strict=True)]
-    counts = frame["repeat"].clip(lower=1)
-    ms = frame["step_ms"].where(frame["repeat"] > 0, frame["median_ms"])
-    sweeps = list(sweeps_of(frame.assign(line=lines, ms=ms, flops=frame["flops"] * counts)))
-    page = Page(f"{run.suite.name} on {device_text(run)}", frame, [_conclusion(run, frame, sweeps), *preamble(run)])
+        return replace(page, frame=published(table), outcomes=[*_outcomes(run, table), *faults])
+    sweeps, unswept = (
+        list(sweeps_of(frame, frame["implementation"])),
+        frame[frame["variant_of"].isna() | ~is_swept(frame)],
+    )
+    blocks = [_conclusion(table, steps, sweeps), *preamble(run)]
+    page = Page(f"{run.suite.name} on {device_text(run)}", published(table), [*blocks], outcomes=_outcomes(run, table))
     is_one_sweep = bool(sweeps) and frame["variant_of"].fillna(frame["layer"]).nunique() == 1
-    page.blocks += [*(sweep.table() for sweep in sweeps), *([] if is_one_sweep else totals(run, frame))]
-    page.blocks += [*whole_steps(run), *side_by_side(run), *variant_tables(run, unswept)]
+    page.blocks += [*whole_steps(table, steps), *(sweep.table() for sweep in sweeps)]
+    page.blocks += [
+        *(sums(steps) if steps and not is_one_sweep else ()),
+        *side_by_side(frame),
+        *variant_tables(steps, unswept),
+    ]
     # A swept batch has its own table, so its cases need no table for each value.
-    shown = [pair for pair in steps(frame, ("dtype",)) if (pair[1]["status"] != "skipped").any()]
+    shown = [pair for pair in by_kernel(frame, "dtype") if (pair[1]["status"] != "skipped").any()]
     page.blocks += [_cases_table(*pair, rows_each(len(shown)), flags_of_all(frame)) for pair in shown]
     legend = [meaning for column, meaning in _LEGEND.items() if frame[column].notna().any()]
+    legend += [_MIXED] * any(map(mixes_methods, rows_in(frame)))
     page.blocks += [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *loss_lines(frame)] if shown else []
     if run.device.kind == "cuda" and frame["flush"].eq(False).any():
         page.blocks.append(Cell("Timed with a warm L2 cache (--no-flush): do not compare with flushed times.", "warn"))
-    page.blocks += [*peak_warnings(run), *remarks(frame), _summary(frame)]
-    page.outcomes = _outcomes(run, frame)
+    page.blocks += [*peak_warnings(frame), *remarks(frame), _summary(frame)]
 
     def drawn() -> list[Chart]:
         tuned = sorted(zip(case_names(frame), run.cases, strict=True), key=lambda pair: -(pair[1].median_ms or 0))
-        by_layer = [] if sweeps else charts.time_by_layer([(title, in_step(part)) for title, part in parts])
+        by_layer = [] if sweeps else charts.time_by_layer([(one.title, one.timed) for one in steps if len(one.timed)])
         landscapes = itertools.islice((chart for pair in tuned for chart in charts.landscape(*pair)), _MOST_LANDSCAPES)
         return [*(sweep.chart() for sweep in sweeps), *by_layer, *charts.roofline(run, shown), *landscapes]
 
@@ -177,10 +178,10 @@ def run_page(run: Run) -> Page:
 
 
 def verify_page(run: Run) -> Page:
-    frame = cases_frame(run)
+    frame = _rated(run)
     frame["tiles_checked"] = [max(len(case.trials), case.status != "skipped") for case in run.cases]
 
-    def cells(row: dict[Any, Any]) -> list[Cell | str]:
+    def cells(row: Row) -> list[Cell | str]:
         errors = ("" if is_missing(row[name]) else f"{row[name]:.1e}" for name in ("error", "bound"))
         tile = "" if is_missing(row["tile"]) else tile_text(row["tile"])
         exact = "" if is_missing(row["exact"]) or row["exact"] == "none" else row["exact"]
@@ -198,13 +199,13 @@ def verify_page(run: Run) -> Page:
 
     headers, parts = (
         ["layer", "pass", "shape", "tile", ">tiles", "exact", ">error", ">bound", "check"],
-        list(steps(frame)),
+        list(by_kernel(frame)),
     )
     tables = [
         Table(
             title,
             headers,
-            [cells(row) for row in part.to_dict("records")],
+            [cells(row) for row in rows_in(part)],
             weights=(part["error"] / part["bound"]).fillna(0).where(~part["status"].isin(FAILED), math.inf).tolist(),
             most=rows_each(len(parts)),
             spare=("tile", "shape"),
@@ -227,12 +228,17 @@ def verify_page(run: Run) -> Page:
         blocks.insert(
             2, Cell(f"Each layer was checked on what the layers beside it gave, starting from {source}.", "dim")
         )
-    return Page(f"{run.suite.name} checked on {device_text(run)}", frame, blocks, outcomes=_outcomes(run, frame))
+    return Page(
+        f"{run.suite.name} checked on {device_text(run)}",
+        published(frame, "tiles_checked"),
+        blocks,
+        outcomes=_outcomes(run, frame),
+    )
 
 
 def trials_page(run: Run) -> Page:
     page = Page(f"{run.suite.name}: trials on {device_text(run)}", trials_frame(run), [*preamble(run)])
-    for name, case in zip(case_names(cases_frame(run)), run.cases, strict=True):
+    for name, case in zip(case_names(_rated(run).query("not is_step")), run.cases, strict=True):
         rows: list[list[Cell | str]] = [
             [
                 Cell(str(order), value=order),

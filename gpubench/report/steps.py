@@ -1,91 +1,29 @@
-"""Which of a result's cases make up a training step, and what the steps come to."""
+"""What a run's steps come to: as the sum of their cases, and as one launch."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from gpubench.ops import OPS, PASSES
-from gpubench.report.page import Cell, Table, number, percent, ratio
-from gpubench.report.wording import check_cell, implementation, time_text
-from gpubench.results import Run
-from gpubench.results.format import MODULE, StepResult
-from gpubench.samples import spread
-from gpubench.units import counted, figure_text
+from gpubench.ops import PASSES
+from gpubench.report.page import Cell, Table, is_missing, number, percent, ratio
+from gpubench.report.wording import check_cell, flag_words, mixes_methods, time_text
+from gpubench.results import FAILED, Run
+from gpubench.results.format import BEST, MODULE
+from gpubench.results.roofline import VENDOR
+from gpubench.results.steps import Total, leading
+from gpubench.results.table import Row, rows_in
+from gpubench.units import counted, figure_text, listing
 
-_CLOSE = 0.2  # a module and the sum of its layers need no explaining within this
-
-
-def steps(frame: pd.DataFrame, apart: tuple[str, ...] = ("dtype", "batch")) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The cases of one implementation and one dtype and batch. All but variants and asides make one step."""
-    if frame.empty:
-        return
-    swept = [name for name in apart if frame.groupby("layer")[name].nunique().max() > 1]
-    for _, part in frame.groupby(["backend", "kernel", *swept], sort=False):
-        first = part.iloc[0]
-        values = [f"batch {first[name]}" if name == "batch" else first[name] for name in swept]
-        yield ", ".join([implementation(first["backend"], first["kernel"]), *values]), part
+_CLOSE = 0.1  # a module and the step of its layers need no explaining within this
 
 
-def in_step(part: pd.DataFrame) -> pd.DataFrame:
-    return part[part["variant_of"].isna() & (part["repeat"] > 0)]
-
-
-def lacking(run: Run, part: pd.DataFrame) -> int:
-    """The passes of the suite's step that were not among these cases, as --layer and --pass leave them out."""
-    listed = {
-        (layer.get("name"), name)
-        for layer in run.suite.layers
-        if not layer.get("aside")
-        for name in layer.get("passes", ())
-    }
-    return len(listed - set(zip(part["layer"], part["pass"], strict=True)))
-
-
-def has_a_rate(run: Run, part: pd.DataFrame) -> bool:
-    """A total that lacks a case or a product would make a rate look better than it is."""
-    has_products = not (run.suite.left_out and run.suite.left_out.products)
-    return has_products and run.complete and not lacking(run, part) and bool((part["status"] == "ok").all())
-
-
-def _unit(frame: pd.DataFrame) -> str:
-    has_images = any("channels" in shape.get("input", ()) for shape in frame["shape"])
-    return "images" if has_images else "tokens" if in_step(frame)["tokens"].notna().any() else "samples"
-
-
-def _per_step(part: pd.DataFrame, unit: str) -> float | None:
-    """The input's images, samples or tokens."""
-    batches = {
-        row["batch"] for row in part.to_dict("records") if not (row["op"] in OPS and OPS[row["op"]].stands_alone)
-    }
-    if len(batches) != 1:
-        return None
-    return next(iter(part["tokens"].dropna()), None) if unit == "tokens" else float(batches.pop())
-
-
-def _totals_row(run: Run, title: str, part: pd.DataFrame, unit: str) -> list[Cell | str]:
-    timed, wanted = part[part["status"] == "ok"], len(part) + lacking(run, part)
-    by_pass = timed.groupby("pass")["step_ms"].sum()
-    total_ms, count = by_pass.sum() if len(timed) else None, _per_step(part, unit)
-    rivalled = timed.dropna(subset=["vendor_ms"])
-    paired = (
-        rivalled.assign(vendor_ms=rivalled["vendor_ms"] * rivalled["repeat"])
-        .groupby("pass")[["vendor_ms", "step_ms"]]
-        .sum()
-    )
-    rate = 1e3 * count / total_ms if count and total_ms and has_a_rate(run, part) else None
-
-    def against_vendor(cell: Cell, sums: Any) -> Cell:
-        is_paired = sums is not None and sums["step_ms"] > 0
-        return cell._replace(text=f"{cell.text} ({sums['vendor_ms'] / sums['step_ms']:.2f}x)") if is_paired else cell
-
-    return [
-        title,
-        *(against_vendor(number(by_pass.get(p)), paired.loc[p] if p in paired.index else None) for p in PASSES),
-        against_vendor(number(total_ms, tone="strong"), paired.sum()),
-        number(rate, tone="strong"),
-        "" if len(timed) == wanted else Cell(f"{len(timed)} of {wanted}", "warn"),
-    ]
+def by_kernel(cases: pd.DataFrame, apart: str = "step") -> Iterator[tuple[str, pd.DataFrame]]:
+    """The cases of each backend or plugin's kernel, and of each step or each dtype that is swept."""
+    is_swept = apart == "step" or cases.groupby("layer")[apart].nunique().max() > 1
+    for (name, value), part in cases.groupby(
+        ["implementation", cases[apart] if is_swept else cases[apart].str[:0]], sort=False
+    ):
+        yield ", ".join(filter(None, (str(name), str(value)))), part
 
 
 def left_out_notes(runs: Iterable[Run]) -> list[Cell]:
@@ -94,73 +32,133 @@ def left_out_notes(runs: Iterable[Run]) -> list[Cell]:
     return [Cell(note, "bad" if has_products else "warn") for note, has_products in notes.items()]
 
 
-def totals(run: Run, frame: pd.DataFrame) -> list[Table | Cell]:
-    unit, parts = _unit(frame), [(title, in_step(part)) for title, part in steps(frame)]
-    total = "selection" if lacking(run, frame) else "step"
-    headers = ["backend", *(f">{name}" for name in PASSES), f">{total}", f">{unit}/s", ">cases"]
-    return [
-        Table("totals in ms", headers, [_totals_row(run, *part, unit) for part in parts]),
-        *left_out_notes([run]),
-    ]
+def _sum_cell(rows: pd.DataFrame, tone: str = "") -> Cell:
+    """With the vendor's sum over this one, where both have times."""
+    cell = number(rows["step_ms"].sum() if len(rows) else None, tone="strong" if tone else "")
+    own_ms = rows["vendor_ms"].mask(rows["implementation"] == VENDOR, rows["median_ms"])
+    if rows["vendor_ms"].isna().all() or not (paired := rows[own_ms.notna()])["step_ms"].sum():
+        return cell
+    speed = (own_ms * rows["weight"]).sum() / paired["step_ms"].sum()
+    return cell._replace(text=f"{cell.text} ({speed:.2f}x{'*' * any(map(mixes_methods, rows_in(rows)))})")
 
 
-def step_conclusion(run: Run, frame: pd.DataFrame) -> str:
-    """The fastest of the steps that have the most cases, and where its time goes."""
-    parts = [
-        (title, part, timed)
-        for title, every in steps(frame)
-        for part in [in_step(every)]
-        if len(timed := part[part["status"] == "ok"])
+def sums(totals: Sequence[Total]) -> list[Table | Cell]:
+    """A step that was measured has its rate there, and not here too."""
+    measured = {total.step for total in leading(totals) if total.measured_ms}
+    rows: list[list[Cell | str]] = [
+        [
+            total.title,
+            *(_sum_cell(total.timed[total.timed["pass"] == name]) for name in PASSES),
+            _sum_cell(total.timed, "strong"),
+            number(None if total.step in measured else total.rate(total.sum_ms), tone="strong"),
+            "" if len(total.timed) == total.wanted else Cell(f"{len(total.timed)} of {total.wanted}", "warn"),
+        ]
+        for total in totals
     ]
-    if not parts:
+    name = "selection" if all(total.lacking for total in totals) else "sum"
+    headers = ["backend", *(f">{one}" for one in PASSES), f">{name}", f">{totals[0].unit}/s", ">cases"]
+    caption = f"{BEST} has each case at its fastest backend." * any(total.backend == BEST for total in totals)
+    return [Table("sums of the cases, in ms", headers, rows, caption), *left_out_notes([totals[0].run])]
+
+
+def _rate_text(total: Total) -> str:
+    rate = total.rate(total.measured_ms or total.sum_ms)
+    return f"{figure_text(rate)} {total.unit}/s" if rate else ""
+
+
+def _costliest(total: Total) -> str:
+    by_layer = total.timed.groupby("layer").agg(ms=("step_ms", "sum"), repeat=("repeat", "max"))
+    name, ms, repeat = next(by_layer.nlargest(1, "ms").itertuples())
+    subject = f"The {repeat:,.0f} layers like {name} take" if repeat > 1 else f"{name} takes"
+    return f" {subject} the most, {ms / total.sum_ms:.0%}." * (len(by_layer) > 1)
+
+
+def step_conclusion(totals: Sequence[Total]) -> str:
+    """The step with the most cases and the best rate, where its time goes, and the other steps' rates."""
+    if not (firsts := [total for total in leading(totals) if total.sum_ms > 0]):
         return "No case of the step was timed."
-    title, part, timed = min(parts, key=lambda one: (-len(one[2]), one[2]["step_ms"].sum()))
-    ms, unit, by_layer = timed["step_ms"].sum(), _unit(frame), timed.groupby("layer")["step_ms"].sum()
-    is_whole = len(timed) == len(part) + lacking(run, part) and run.complete and not run.imported
-    subject = "One step takes" if is_whole else f"The {counted(len(timed), 'timed case')} take{'s' * (len(timed) == 1)}"
-    text = f"{subject} {time_text(ms)}" + (f" on {title}" if len(parts) > 1 else "")
-    if has_a_rate(run, part) and ms and (count := _per_step(part, unit)):
-        text += f": {figure_text(1e3 * count / ms)} {unit}/s"
-    if run.suite.left_out:
-        text += ", without what the suite leaves out"
-    return f"{text}." + (
-        f" {by_layer.idxmax()} takes the most, {by_layer.max() / ms:.0%}." if len(by_layer) > 1 and ms else ""
-    )
-
-
-def _module_note(run: Run, step: StepResult) -> Cell:
-    text = "The module's output was checked only for NaNs, and its parts are the layers' times in PyTorch."
-    if step.median_ms and step.parts_ms and abs(step.parts_ms / step.median_ms - 1) > _CLOSE:
-        left_out = (
-            f"what was left out ({run.suite.left_out.bytes_share:.0%} of its traffic), " if run.suite.left_out else ""
+    total = min(firsts, key=lambda one: (-len(one.timed), -(one.rate(one.measured_ms or one.sum_ms) or 0), one.sum_ms))
+    kernels = listing(list(total.timed["implementation"].unique()))
+    where = f" on {kernels}" * (len(totals) > len(firsts)) + f" at {total.step}" * bool(total.step)
+    if total.measured_ms and total.whole:
+        subject, doubts = "One step" if total.is_whole else "The selection", flag_words(total.whole["flags"])
+        text = f"{subject} takes {time_text(total.measured_ms)}{where}, measured as one launch"
+    else:
+        subject = "One step's cases" if total.is_whole else f"The {counted(len(total.timed), 'timed case')}"
+        text = f"{subject} sum{'s' * (subject.endswith('case'))} to {time_text(total.sum_ms)}{where}"
+        doubts = flag_words(
+            flag
+            for flags in total.timed.loc[total.timed["disturbed"], "flags"]
+            for flag in flags
+            if flag in ("shared", "noisy")
         )
-        text += (
-            f" It is slower than their sum, as it also pays for {left_out}any norm or activation that it spells out in "
-            "several operators, Python between the layers, fresh memory, and weights that are not in a cache."
-            if step.median_ms > step.parts_ms
-            else " It is faster than their sum, as it may fuse layers, reads what the layer before left in the cache, "
-            "and on a GPU overlaps its launches."
+    text += f" ({', '.join(doubts)})" * bool(doubts) + f": {_rate_text(total)}" * bool(_rate_text(total))
+    text += ", without what the suite leaves out." if total.run.suite.left_out else "."
+    text += f" Its cases sum to {time_text(total.sum_ms)}." * bool(total.measured_ms) + _costliest(total)
+    others = [f"{_rate_text(one)} at {one.step}" for one in firsts if one is not total and _rate_text(one)]
+    misfits = [
+        f" {one.misfit}{f' at {one.step}' * bool(one.step)}, so there is no rate." for one in firsts if one.misfit
+    ]
+    return text + f" It is {listing(others, 5)}." * bool(others) + "".join(misfits[:2])
+
+
+def _module_note(module: Row, layers: Total | None) -> Cell:
+    text = "The module's output was checked only for NaNs."
+    ms = layers and (layers.measured_ms or layers.sum_ms)
+    if layers and ms and len(layers.timed) == len(layers.cases) and abs(module["median_ms"] / ms - 1) > _CLOSE:
+        left_out = layers.run.suite.left_out
+        lacks = (
+            f"what the suite leaves out ({listing(left_out.what)}: {left_out.bytes_share:.0%} of its traffic), "
+            if left_out
+            else ""
+        )
+        text += f" It takes {module['median_ms'] / ms:.2f}x as long as its layers in PyTorch" + (
+            f", which leave out {lacks}the extra operators of any norm or activation that it spells out, "
+            "changes of layout, and its Python between the layers."
+            if module["median_ms"] > ms
+            else ": it may fuse layers, and each reads what the one before left in the cache."
         )
     return Cell(text, "dim")
 
 
-def whole_steps(run: Run) -> list[Table | Cell]:
-    rows: list[list[Cell | str]] = [
-        [
-            step.backend,
-            step.dtype,
-            str(step.batch),
-            number(step.median_ms, tone="strong"),
-            percent(spread(step.samples_ms), 1, "dim"),
-            number(step.parts_ms),
-            ratio(step.median_ms / step.parts_ms if step.median_ms and step.parts_ms else None),
-            check_cell({"status": step.status, "flags": step.flags}),
-        ]
-        for step in run.steps
+def whole_steps(table: pd.DataFrame, totals: Sequence[Total]) -> list[Table | Cell]:
+    if not (steps := rows_in(table[table["is_step"]])) or not totals:
+        return []
+    parts, rows, notes = {(total.step, total.backend): total for total in totals}, [], []
+    for step in steps:
+        is_module, ms = step["backend"] == MODULE, step["median_ms"]
+        total = parts.get((step["step"], VENDOR if is_module else step["backend"]))
+        sum_ms = total.sum_ms if total and len(total.timed) == len(total.cases) else None
+        is_unlike = mixes_methods(step)
+        name = ", ".join(filter(None, (step["backend"], step["step"])))
+        cells: list[Cell | str] = [name, number(ms, tone="strong"), percent(step["spread"], 1, "dim")]
+        cells += [number(total.rate(ms) if total and not step["too_low"] else None, tone="strong")]
+        cells += [ratio(None if is_unlike else step["vs_vendor"]), number(sum_ms), ratio(sum_ms and ms / sum_ms)]
+        launches = listing([f"{count:,} {kernel}" for kernel, count in (step["tile"] or {}).items()])
+        rows.append([*cells, launches, "" if step["method"] == "clock" else step["method"] or "", check_cell(step)])
+        if not is_missing(step["reason"]):
+            notes.append(
+                Cell(
+                    f"The step on {name} is {step['status']}: {step['reason']}",
+                    "bad" if step["status"] in FAILED else "warn",
+                )
+            )
+        if is_unlike:
+            notes.append(
+                Cell(f"Of {name} and {VENDOR}, only one could be recorded as a graph, so they have no ratio.", "warn")
+            )
+        if is_module and ms > 0:
+            notes.append(_module_note(step, total))
+    headers = [
+        "backend",
+        ">ms",
+        ">±",
+        f">{totals[0].unit}/s",
+        ">/torch",
+        ">sum ms",
+        ">over sum",
+        "cases run",
+        "timed by",
+        "check",
     ]
-    headers = ["backend", "dtype", ">batch", ">whole step ms", ">±", ">sum of parts ms", ">ratio", "check"]
-    reasons = [
-        Cell(f"The step on {step.backend} is {step.status}: {step.reason}", "warn") for step in run.steps if step.reason
-    ]
-    reasons += [_module_note(run, step) for step in run.steps if step.backend == MODULE and step.median_ms]
-    return [Table("the whole step as one launch", headers, rows), *reasons] if rows else []
+    return [Table("the step as one launch", headers, rows, spare=("cases run", "±", "over sum")), *notes]

@@ -12,7 +12,7 @@ from gpubench.units import counted, figure_text, size_text, tile_text
 
 
 def _step_flops(entries: list[Entry]) -> int:
-    return sum(entry.repeat * entry.case.flops for entry in entries if entry.variant_of is None)
+    return sum(entry.weight * entry.case.flops for entry in entries)
 
 
 def suites_page(suites: list[Suite]) -> Page:

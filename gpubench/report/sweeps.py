@@ -1,6 +1,6 @@
 """A sweep as one table and one curve, with a column and a line for each backend or device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pandas as pd
@@ -8,7 +8,6 @@ import pandas as pd
 from gpubench.report import charts
 from gpubench.report.page import Cell, Chart, Table, number
 from gpubench.report.wording import SHORT_PASS, time_text
-from gpubench.results import Run, cases_frame
 from gpubench.suite.sweeps import short_names
 from gpubench.units import listing, rate_text
 
@@ -62,8 +61,11 @@ def is_swept(frame: pd.DataFrame) -> pd.Series:
     return frame["sweep"].map(bool).astype(bool)
 
 
-def sweeps_of(frame: pd.DataFrame) -> Iterator[Sweep]:
-    """Finds the sweeps in a frame that has a row a case, with its `line` and its `ms` and `flops` in a step."""
+def sweeps_of(cases: pd.DataFrame, lines: pd.Series) -> Iterator[Sweep]:
+    """Finds the sweeps among cases, each of which belongs to one of the lines."""
+    counts = cases["count"].where(cases["repeat"] > 0, 1)
+    ms = cases["median_ms"].mask(cases["too_low"]) * counts
+    frame = cases.assign(line=lines, ms=ms, flops=cases["flops"] * cases["repeat"].clip(lower=1))
     frame = frame[frame["variant_of"].isna() | is_swept(frame)]
     frame = frame.assign(layer=frame["variant_of"].fillna(frame["layer"]), ran=frame["status"] != "skipped")
     # A case that is skipped at only some points stays, so that those points get no time.
@@ -84,15 +86,6 @@ def sweeps_of(frame: pd.DataFrame) -> Iterator[Sweep]:
     for _, part in frame[frame["sizes"].map(bool)].groupby("sizes", sort=False):
         if part["point"].nunique() > 1:
             yield _sweep(part)
-
-
-def sweeps_by_device(runs: Mapping[str, Run]) -> list[Sweep]:
-    """The sweeps of these runs, with a line for each name, at its fastest backend for a case."""
-    frames = [cases_frame(run).assign(line=name) for name, run in runs.items()]
-    frame = pd.concat(frames, ignore_index=True).sort_values("median_ms", kind="stable")
-    frame = frame.drop_duplicates(["line", "layer", "pass", "dtype", "batch"]).sort_index()
-    counts = frame["repeat"].clip(lower=1)
-    return list(sweeps_of(frame.assign(ms=frame["median_ms"] * counts, flops=frame["flops"] * counts)))
 
 
 def _sweep(part: pd.DataFrame) -> Sweep:

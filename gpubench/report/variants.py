@@ -2,22 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from gpubench.report.page import Cell, Table, number, percent, ratio
-from gpubench.report.steps import has_a_rate, in_step, steps
-from gpubench.report.wording import SHORT_PASS, implementation
-from gpubench.results import Run
+from gpubench.report.steps import by_kernel
+from gpubench.report.wording import SHORT_PASS
+from gpubench.results.steps import Total
 from gpubench.units import figure_text
 
 
 def padding_frame(frame: pd.DataFrame) -> pd.DataFrame:
     """For each step over sequences, padded and bucketed: a mean batch's time, its useful tokens and its waste."""
     rows = []
-    for title, part in steps(frame):
-        padded = in_step(part)
+    for title, part in by_kernel(frame):
+        padded = part[part["in_step"]]
         sequences, others = padded.dropna(subset=["tokens"]), padded[padded["tokens"].isna()]
         if sequences.empty:
             continue
@@ -38,9 +38,9 @@ def padding_frame(frame: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["step", "shape", "batching", "ms", "tokens", "tokens_s", "padding"])
 
 
-def _padding(run: Run, frame: pd.DataFrame) -> Iterator[Table]:
+def _padding(totals: Sequence[Total], frame: pd.DataFrame) -> Iterator[Table]:
     rows: list[list[Cell | str]] = []
-    rated, found = {title for title, part in steps(frame) if has_a_rate(run, in_step(part))}, padding_frame(frame)
+    rated, found = {total.title for total in totals if total.has_a_rate}, padding_frame(frame)
     for row in found[found["step"].isin(rated)].to_dict("records") if found["padding"].any() else ():
         if row["batching"] == "padded":
             padded_rate = row["tokens_s"]
@@ -48,7 +48,7 @@ def _padding(run: Run, frame: pd.DataFrame) -> Iterator[Table]:
         figures = number(row["ms"]), number(row["tokens_s"], tone="strong"), percent(row["padding"])
         rows.append([row["step"], row["shape"], row["batching"], *figures, gain])
     if rows:
-        headers = ["backend", "batch", "batching", ">step ms", ">useful tokens/s", ">lost to padding", ">gain"]
+        headers = ["backend", "batch", "batching", ">sum ms", ">useful tokens/s", ">lost to padding", ">gain"]
         has_buckets = any(row[2] == "bucketed" for row in rows)
         caption = "layer@N is a batch from the bucket of up to N steps, weighted by how often it occurs."
         yield Table("sequences", headers, rows, caption if has_buckets else "")
@@ -66,7 +66,7 @@ def crossover(times_ms: list[tuple[float, float]], dense_ms: float) -> str:
 
 
 def _by_density(frame: pd.DataFrame) -> Iterator[Table]:
-    for title, part in steps(frame):
+    for title, part in by_kernel(frame):
         timed = part[(part["status"] == "ok") & (part["pass"] != "gradient") & part["batch_share"].isna()]
         for layer in timed["variant_of"].dropna().unique():
             cases = timed[(timed["layer"] == layer) | (timed["variant_of"] == layer)].fillna({"density": 1.0})
@@ -87,8 +87,8 @@ def _by_density(frame: pd.DataFrame) -> Iterator[Table]:
             yield Table(f"{layer} by density: {title}", headers, rows, f"{layer}: {crossover(totals[:-1], dense_ms)}.")
 
 
-def variant_tables(run: Run, frame: pd.DataFrame) -> list[Table]:
-    return [*_padding(run, frame), *_by_density(frame)]
+def variant_tables(totals: Sequence[Total], frame: pd.DataFrame) -> list[Table]:
+    return [*_padding(totals, frame), *_by_density(frame)]
 
 
 def loss_lines(frame: pd.DataFrame) -> list[Cell]:
@@ -98,7 +98,5 @@ def loss_lines(frame: pd.DataFrame) -> list[Cell]:
         figures = [f"{name} {row[name]:.7g}" for name in ("loss", "perplexity") if math.isfinite(row[name])]
         if math.isfinite(row["edit_distance"]):
             figures.append(f"best path's edit distance {figure_text(row['edit_distance'])}")
-        lines.append(
-            Cell(f"{row['layer']} on {implementation(row['backend'], row['kernel'])}: {', '.join(figures)}.", "dim")
-        )
+        lines.append(Cell(f"{row['layer']} on {row['implementation']}: {', '.join(figures)}.", "dim"))
     return lines

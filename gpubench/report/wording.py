@@ -1,15 +1,16 @@
 """Phrases that several pages share."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
 
 import pandas as pd
 
 from gpubench.analysis.differences import short_commit
 from gpubench.backends.registry import backends
 from gpubench.report.page import MOST_ROWS, Cell, Tone
+from gpubench.report.ruling import tone_of
 from gpubench.results import FAILED, Run
+from gpubench.results.table import Row, rows_in
 from gpubench.units import counted, figure_text, listing
 
 SHORT_PASS = {"forward": "fwd", "coefficient": "coef", "gradient": "grad"}
@@ -32,20 +33,27 @@ FLAGS = {
 }  # fmt: skip
 
 
-def peak_warnings(run: Run) -> list[Cell]:
-    """Warns of tensor-core cases that ran only on backends which cannot reach this GPU's peak."""
-    if run.device.kind != "cuda" or not run.device.architecture.removeprefix("sm_").isdigit():
-        return []
-    ran = defaultdict(list)
-    for case in run.cases:
-        if case.median_ms and case.is_product and case.dtype != "float32" and not case.examination:
-            is_own = case.kernel == "builtin" and case.backend in backends()
-            ran[case.work].append(backends()[case.backend] if is_own else None)
-    held_back = [each[0] for each in ran.values() if all(one and run.device.sm in one.misses_peak_on for one in each)]
-    if not (held_back and held_back[0]):
-        return []
-    count = f"{len(held_back)} of {len(ran)} tensor-core cases"
-    return [Cell(f"{run.device.name} is undersold in {count}: {held_back[0].tensor_core_note}", "warn")]
+def short_pass(name: str) -> str:
+    return SHORT_PASS.get(name, name)
+
+
+def peak_warnings(table: pd.DataFrame) -> list[Cell]:
+    """Warns of tensor-core cases that ran only on backends which cannot reach their GPU's peak."""
+    is_product = table["is_product"] & ~table["is_step"] & table["examination"].isna() & (table["dtype"] != "float32")
+    timed, warnings = table[is_product & table["median_ms"].notna() & (table["device_kind"] == "cuda")], []
+    for _, rows in timed.groupby("number"):
+        device = rows["header"].iloc[0].device
+        sm = device.sm if device.architecture.removeprefix("sm_").isdigit() else None
+        notes = {name: one.tensor_core_note for name, one in backends().items() if sm in one.misses_peak_on}
+        if (held_back := rows["implementation"].isin(list(notes)).groupby(rows["work"]).all()).any():
+            count = f"{held_back.sum()} of {len(held_back)} tensor-core cases"
+            warnings.append(Cell(f"{device.name} is undersold in {count}: {next(iter(notes.values()))}", "warn"))
+    return list(dict.fromkeys(warnings))
+
+
+def mixes_methods(row: Row) -> bool:
+    """Whether one of its time and the vendor's is a graph's, and the other is not."""
+    return {row["method"], row["vendor_method"]} == {"graph", "launch"}
 
 
 def time_text(ms: float) -> str:
@@ -71,21 +79,19 @@ def device_text(run: Run) -> str:
     return f"GPU: {device.name} ({device.architecture}, driver {device.driver})"
 
 
-def imported_note(runs: Iterable[Run]) -> Cell:
+def imported_notes(runs: Iterable[Run]) -> list[Cell]:
     sources = listing(sorted({run.imported for run in runs if run.imported}))
-    return Cell(
-        f"Times imported from {sources} were measured by others, in their own way, and not checked here.", "warn"
-    )
+    text = f"Times imported from {sources} were measured by others, in their own way, and not checked here."
+    return [Cell(text, "warn")] * bool(sources)
 
 
 def preamble(run: Run) -> list[Cell]:
-    commit = short_commit(run.software)
+    commit = short_commit(run)
     facts = [run.machine.name, f"{run.started:%Y-%m-%d %H:%M} UTC", *([f"commit {commit}"] if commit else [])]
     lines = [Cell(", ".join([*facts, *(f"{key}={value}" for key, value in run.tags.items())]), "dim")]
     if run.device.kind == "cpu":
         lines.append(Cell("These are CPU results: no GPU was used.", "warn"))
-    if run.imported:
-        lines.append(imported_note([run]))
+    lines += imported_notes([run])
     if not run.complete:
         lines.append(Cell("This run is incomplete: it stopped before its last case.", "bad"))
     return lines
@@ -99,15 +105,15 @@ def case_names(frame: pd.DataFrame, among: Iterable[str] = ("dtype", "batch", "b
     """Each row's layer and pass, and whatever else it takes to tell the rows apart."""
     varying = [name for name in among if len(frame) and frame.groupby(["layer", "pass"])[name].nunique().max() > 1]
 
-    def name(row: dict[Any, Any]) -> str:
+    def name(row: Row) -> str:
         extras = [
             f"b{row[key]}" if key == "batch" else f"flush={row[key]}" if key == "flush" else row[key]
             for key in varying
             if row[key] != "builtin"
         ]
-        return " ".join([row["layer"], SHORT_PASS.get(row["pass"], row["pass"]), *extras])
+        return " ".join([row["layer"], short_pass(row["pass"]), *extras])
 
-    return [name(row) for row in frame.to_dict("records")]
+    return [name(row) for row in rows_in(frame[["layer", "pass", *varying]])]
 
 
 def few(lines: list[Cell]) -> list[Cell]:
@@ -121,7 +127,7 @@ def few(lines: list[Cell]) -> list[Cell]:
 def remarks(frame: pd.DataFrame) -> list[Cell]:
     """Why cases failed or were skipped, their notes and their flags. What applies to many is said once."""
     said: dict[tuple[str, Tone], list[str]] = defaultdict(list)
-    for name, row in zip(case_names(frame), frame.to_dict("records"), strict=True):
+    for name, row in zip(case_names(frame), rows_in(frame), strict=True):
         if row["status"] != "ok":
             said[f"{row['status']}: {row['reason']}", status_tone(row["status"])].append(name)
         if row["status"] == "ok" and row["inexact"] is True and row["kernel"] != "builtin":
@@ -133,8 +139,12 @@ def remarks(frame: pd.DataFrame) -> list[Cell]:
         for note in row["notes"]:
             said[note, "dim"].append(name)
     lines = few([Cell(f"{listing(names)}: {text}", tone) for (text, tone), names in said.items()])
-    everywhere, raised = flags_of_all(frame), {flag for flags in frame["flags"] for flag in flags}
-    return lines + [
+    return lines + flag_notes(frame["flags"], flags_of_all(frame))
+
+
+def flag_notes(each: Iterable[Iterable[str]], everywhere: Collection[str] = ()) -> list[Cell]:
+    raised = {flag for flags in each for flag in flags}
+    return [
         Cell(f"{word}{' (every case)' * (flag in everywhere)}: {advice}.", "warn")
         for flag, (word, advice) in FLAGS.items()
         if flag in raised
@@ -147,12 +157,20 @@ def flags_of_all(frame: pd.DataFrame) -> set[str]:
     return set.intersection(*flags) if len(flags) > 1 else set()
 
 
-def check_cell(row: dict[Any, Any], said: Iterable[str] = ()) -> Cell:
-    words = [FLAGS[flag][0] for flag in row["flags"] if flag in FLAGS and flag not in said]
+def flag_words(flags: Iterable[str]) -> list[str]:
+    return [FLAGS[flag][0] for flag in dict.fromkeys(flags) if flag in FLAGS]
+
+
+def check_cell(row: Row, said: Collection[str] = ()) -> Cell:
+    words = flag_words(flag for flag in row["flags"] if flag not in said)
     return Cell(", ".join([row["status"], *words]), "warn" if words else status_tone(row["status"]))
 
 
-def full_name(row: dict[Any, Any]) -> str:
+def verdict_cell(verdict: str, flags: Iterable[str], more: Iterable[str] = ()) -> Cell:
+    return Cell(", ".join(filter(None, [verdict, *flag_words(flags), *more])), tone_of(verdict))
+
+
+def full_name(row: Row) -> str:
     """A case's name that does not depend on what else was run, for systems that track it by name."""
     return (
         f"{row['layer']} {row['pass']} {row['dtype']} b{row['batch']} {implementation(row['backend'], row['kernel'])}"

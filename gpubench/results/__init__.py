@@ -1,7 +1,6 @@
-"""The result file: its format, reading and writing it, and DataFrames of it."""
+"""The result file: its format, reading and writing it, and the one table that results are read into."""
 
 from gpubench.results.format import FAILED, CaseResult, Run, Trial
-from gpubench.results.frames import cases_frame, load_results
 from gpubench.results.store import read_run, write_run
 
-__all__ = ["FAILED", "CaseResult", "Run", "Trial", "cases_frame", "load_results", "read_run", "write_run"]
+__all__ = ["FAILED", "CaseResult", "Run", "Trial", "read_run", "write_run"]

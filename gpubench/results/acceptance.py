@@ -1,35 +1,44 @@
 """Records that a slowdown, or a case's removal, was meant. Each is a file, so histories merge by copying."""
 
+import json
 import uuid
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+import msgspec
 
 from gpubench.errors import InputError
 from gpubench.files import write_atomically
-from gpubench.results.format import Moment
-from gpubench.results.history import Key, Station
+from gpubench.results.format import in_utc
+from gpubench.results.store import encoded, json_text
 
 
-class Accepted(BaseModel):
+class Accepted(msgspec.Struct, kw_only=True):
     layer: str
-    key: Key
+    key: tuple[str, str, str, str | None, bool | None]  # the parts of its job, and its timing's method and flush
     median_ms: float | None  # None for a case that is gone
 
+    @property
+    def job(self) -> str:
+        return json.dumps(self.key[:3])
 
-class Acceptance(BaseModel):
+
+class Acceptance(msgspec.Struct, kw_only=True):
     format: int = 1
-    station: Station
-    run_started: Moment
+    history: tuple[str, str | None] = msgspec.field(name="station")  # the device's name and the machine's label
+    run_started: datetime
     reason: str
     cases: list[Accepted]
+
+    def __post_init__(self) -> None:
+        self.run_started = in_utc(self.run_started)
 
 
 def write_acceptance(folder: Path, acceptance: Acceptance) -> Path:
     path = folder / "accepted" / f"{acceptance.run_started:%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:8]}.accept"
     try:
-        write_atomically(path, acceptance.model_dump_json(indent=1).encode() + b"\n")
+        write_atomically(path, msgspec.json.format(encoded(acceptance), indent=1) + b"\n")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     return path
@@ -40,7 +49,7 @@ def read_acceptances(folder: Path, skipped: Callable[[str], object]) -> list[Acc
     found = []
     for path in sorted(folder.rglob("*.accept")):
         try:
-            found.append(Acceptance.model_validate_json(path.read_bytes()))
-        except (OSError, ValidationError):
+            found.append(msgspec.json.decode(json_text(path.read_bytes()), type=Acceptance))
+        except (OSError, ValueError, RecursionError):
             skipped(f"skipped {path}: not a readable record of gpubench accept")
     return sorted(found, key=lambda acceptance: acceptance.run_started)

@@ -1,11 +1,10 @@
-"""Format 1 of the result file. Fields are only ever added, with defaults, and unknown ones are kept."""
+"""Format 1 of the result file. Fields are only ever added, with defaults, and unknown ones are passed over."""
 
 import json
-from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from msgspec import Meta, Struct, field
 
 from gpubench.devices import DeviceInfo
 from gpubench.devices.conditions import CardState, Conditions
@@ -16,16 +15,19 @@ FORMAT = 1
 FAILED = ("wrong", "crashed", "timeout")
 UNTUNED = "untuned"  # the flag of a case that the tuning budget never reached
 
+JOINT = "joint"  # the flag of a backward pass that a library cannot run apart from the other
+# The backends of a step that has each case at its fastest, and of one that is a PyTorch module's own.
+BEST, MODULE = "best", "module"
+
 Status = Literal["ok", "wrong", "crashed", "timeout", "skipped"]
-Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Moment = Annotated[datetime, AfterValidator(lambda t: t.astimezone(UTC) if t.tzinfo else t.replace(tzinfo=UTC))]
+Milliseconds = Annotated[float, Meta(ge=0)]
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(extra="allow", populate_by_name=True)
+def in_utc(moment: datetime) -> datetime:
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-class Trial(Record):
+class Trial(Struct, kw_only=True):
     tile: dict[str, int]
     status: Literal["ok", "wrong", "crashed", "timeout", "invalid", "compile_error"]
     reason: str | None = None
@@ -35,12 +37,12 @@ class Trial(Record):
     cached: bool = False
 
 
-class Timing(Record):
+class Timing(Struct, kw_only=True):
     method: str  # graph, launch or clock
     flush: bool
 
 
-class Check(Record):
+class Check(Struct, kw_only=True):
     """Errors are over the summed terms' magnitudes, and null where an output was NaN."""
 
     error: float | None
@@ -49,18 +51,18 @@ class Check(Record):
     rms_bound: float | None = None
     exact: str = "none"  # passed, failed, skipped or none
     inexact: bool = False  # the bounds are those of an algorithm that rounds more by design
-    hard_data: list[str] = Field(default_factory=list)  # the sets of the op's that it passed
-    metrics: dict[str, float] = Field(default_factory=dict)  # of a loss's output, such as perplexity
+    hard_data: list[str] = field(default_factory=list)  # the sets of the op's that it passed
+    metrics: dict[str, float] = field(default_factory=dict)  # of a loss's output, such as perplexity
 
 
-class Baseline(Record):
+class Baseline(Struct, kw_only=True):
     """The better of the suite's tile and the default, and its time over the winner's when they were timed together."""
 
     tile: dict[str, int]
     gain: float
 
 
-class Usage(Record):
+class Usage(Struct, kw_only=True):
     """What the case's main GPU kernel takes."""
 
     threads: int
@@ -72,7 +74,7 @@ class Usage(Record):
     resident_blocks: int | None = None  # that fit on a multiprocessor
 
 
-class Sample(Record):
+class Sample(Struct, kw_only=True):
     """One sample of a sustained measurement."""
 
     seconds: float
@@ -82,23 +84,32 @@ class Sample(Record):
     temperature_c: float | None = None
 
 
-class Examination(Record):
+class Examination(Struct, kw_only=True):
     """What a health probe found besides its time."""
 
     card: CardState | None = None
-    figures: dict[str, float] = Field(default_factory=dict)  # tested_bytes, or the GB/s to each other GPU
-    timeline: list[Sample] = Field(default_factory=list)
+    figures: dict[str, float] = field(default_factory=dict)  # tested_bytes, or the GB/s to each other GPU
+    timeline: list[Sample] = field(default_factory=list)
 
 
-class CaseResult(Record):
+class Remeasurement(Struct, kw_only=True):
+    """A later measurement with the same tile, which the gate took to confirm or clear a slowdown."""
+
+    status: Status
+    reason: str | None = None
+    median_ms: Milliseconds | None = None
+    flags: list[str] = field(default_factory=list)
+
+
+class CaseResult(Struct, kw_only=True):
     layer: str
     op: str
-    pass_: str = Field(alias="pass")
+    pass_: str = field(name="pass")
     dtype: str
     batch: int
     backend: str
     kernel: str = "builtin"
-    constant: list[str] = Field(default_factory=list)  # inputs that the kernel prepared once, outside the timing
+    constant: list[str] = field(default_factory=list)  # inputs that the kernel prepared once, outside the timing
     status: Status
     reason: str | None = None
     shape: dict[str, Any]
@@ -109,14 +120,17 @@ class CaseResult(Record):
     useful_flops: int | None = None  # without those on padding
     bytes: int = 0
     is_product: bool = True
-    repeat: int = Field(default=1, ge=0)  # how often the network has the layer; 0 for an aside
+    repeat: Annotated[int, Meta(ge=0)] = 1  # how often the network has the layer; 0 for an aside
     variant_of: str | None = None  # the layer of which this is one bucket, density or point of a sweep
-    sweep: dict[str, int] = Field(default_factory=dict)  # its value of each swept size, as LAYER.FIELD or input.FIELD
+    sweep: dict[str, int] = field(default_factory=dict)  # its value of each swept size, as LAYER.FIELD or input.FIELD
     batch_share: float | None = None  # of the batches that fall in this bucket
     tokens: int | None = None  # the steps of its sequences that are not padding
     density: float | None = None  # of a sparse product
+    weight_bytes: int = 0  # that the model keeps for each repeat: its weights, or in `coefficient` their gradients
+    cache_bytes: int = 0  # the same of attention's earlier keys and values
     median_ms: Milliseconds | None = None
-    samples_ms: list[Milliseconds] = Field(default_factory=list)
+    samples_ms: list[Milliseconds] = field(default_factory=list)
+    again: list[Remeasurement] = field(default_factory=list)
     check: Check | None = None
     baseline: Baseline | None = None
     conditions: Conditions | None = None
@@ -124,23 +138,14 @@ class CaseResult(Record):
     tile_fill: float | None = None  # the share of its tiles' area that is output, and not padding
     examination: Examination | None = None
     energy_j: float | None = None
-    flags: list[str] = Field(default_factory=list)
-    notes: list[str] = Field(default_factory=list)
-    trials: list[Trial] = Field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
 
     @property
     def work(self) -> str:
         """Equal for cases that compute the same thing, whatever their layers are called."""
         return work_key(self.op, self.shape, self.pass_, self.dtype)
-
-    @property
-    def kernel_key(self) -> str:
-        return kernel_key(self.kernel, self.constant)
-
-
-def kernel_key(kernel: str, constant: Sequence[str]) -> str:
-    """A kernel that prepares inputs once does less in a launch, so its times are not those of one that does not."""
-    return f"{kernel} (constant {', '.join(sorted(constant))})" if constant else kernel
 
 
 def case_facts(case: Case) -> dict[str, Any]:
@@ -155,10 +160,7 @@ def work_key(op: str, shape: dict[str, Any], pass_: str, dtype: str) -> str:
     return json.dumps([op, shape, pass_, dtype], sort_keys=True, separators=(",", ":"))
 
 
-MODULE = "module"  # the backend of a step that is a PyTorch module's own
-
-
-class StepResult(Record):
+class StepResult(Struct, kw_only=True):
     """A whole forward and backward pass, timed as one launch."""
 
     backend: str
@@ -168,47 +170,56 @@ class StepResult(Record):
     reason: str | None = None
     timing: Timing | None = None
     median_ms: Milliseconds | None = None
-    samples_ms: list[Milliseconds] = Field(default_factory=list)
+    samples_ms: list[Milliseconds] = field(default_factory=list)
+    again: list[Remeasurement] = field(default_factory=list)
     parts_ms: Milliseconds | None = None  # the sum of its cases' own times
-    launches: dict[str, int] = Field(default_factory=dict)  # of its cases, by backend and plugin's kernel
+    launches: dict[str, int] = field(default_factory=dict)  # of its cases, by backend and plugin's kernel
     own_buffers: bool = False  # its layers did not read each other's outputs
-    flags: list[str] = Field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
 
 
-class SuiteRecord(Record):
+class SuiteRecord(Struct, kw_only=True):
     name: str
-    layers: list[dict[str, Any]] = Field(default_factory=list)
+    layers: list[dict[str, Any]] = field(default_factory=list)
     left_out: LeftOut | None = None
 
 
-class Machine(Record):
+class Machine(Struct, kw_only=True):
     name: str
     label: str | None = None  # --machine, if it was given
     system: str | None = None
 
 
-class Run(Record):
+class Run(Struct, kw_only=True, dict=True):
     format: Literal[1] = 1
     id: str = ""
-    started: Moment
+    started: datetime
     seconds: float | None = None
     complete: bool
     suite: SuiteRecord
     machine: Machine
     device: DeviceInfo
-    software: dict[str, Any] = Field(default_factory=dict)
-    tags: dict[str, str] = Field(default_factory=dict)
-    settings: dict[str, Any] = Field(default_factory=dict)
-    ceilings: dict[str, float] = Field(default_factory=dict)  # GB/s for "copy", and GFLOP/s for each dtype
-    launch_floor_ms: dict[str, float] = Field(default_factory=dict)  # an empty launch, by timing method
+    software: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    ceilings: dict[str, float] = field(default_factory=dict)  # GB/s for "copy", and GFLOP/s for each dtype
+    launch_floor_ms: dict[str, float] = field(default_factory=dict)  # an empty launch, by timing method
     imported: str | None = None  # the table of published times that it came from; gpubench did not measure these
-    steps: list[StepResult] = Field(default_factory=list)
+    gate_threshold: float | None = None  # by which `nightly` judged it, so that later commands do too
+    steps: list[StepResult] = field(default_factory=list)
     cases: list[CaseResult]
-    path: str | None = Field(default=None, exclude=True)  # where it was read from or saved
+    path = cast(str | None, None)  # where it was read from or saved, which is no field of the file
+
+    def __post_init__(self) -> None:
+        self.started = in_utc(self.started)
 
     @property
     def is_verify(self) -> bool:
         return self.settings.get("command") == "verify"
+
+    @property
+    def has_every_layer(self) -> bool:
+        return self.complete and not self.settings.get("layers")
 
     @property
     def exit_code(self) -> int:

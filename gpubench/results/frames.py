@@ -1,148 +1,116 @@
-"""Runs as pandas frames, with the figures that follow from what was measured."""
+"""The table as users get it: with the rates that follow from what was measured, and under its documented columns."""
 
 import math
 import os
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpubench.backends.registry import baseline_backend
+import msgspec
+import pandas as pd
+
 from gpubench.devices.datasheets import datasheet
-from gpubench.results.format import CaseResult, Run
-from gpubench.results.store import Source, read_runs
-from gpubench.results.weights import JOINT, backward_of, repeats_in_step
-from gpubench.samples import is_wild, spread
+from gpubench.errors import InputError
+from gpubench.results.format import BEST, JOINT, Run
+from gpubench.results.roofline import VENDOR, roofline
+from gpubench.results.store import Source
+from gpubench.results.table import Row, read_table, rows_in
 from gpubench.suite.model import LeftOut
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-VENDOR = baseline_backend()
-_FIGURES = [
+COLUMNS = [
+    "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "status", "reason", "tile", "tile_source",
     "median_ms", "spread", "gflop_s", "gb_s", "intensity", "roofline_ms", "roofline", "gain", "vendor_ms", "vs_vendor",
-    "energy_j", "error", "bound", "step_ms", "batch_share", "tokens", "density", "loss", "perplexity",
-    "edit_distance",
-]  # fmt: skip
-_COLUMNS = [
-    "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "status", "reason", "tile", "tile_source", *_FIGURES,
+    "energy_j", "error", "bound", "step_ms", "batch_share", "tokens", "density", "loss", "perplexity", "edit_distance",
     "limit", "exact", "flops", "bytes", "is_product", "samples", "method", "flush", "flags", "notes", "shape",
-    "repeat", "variant_of", "useful_flops", "inexact", "constant", "sweep", "of_datasheet", "tile_fill",
+    "repeat", "variant_of", "useful_flops", "inexact", "constant", "sweep", "of_datasheet", "tile_fill", "suite",
+    "device", "device_kind", "machine", "run", "started", "complete", "commit", "left_out", "left_out_flops",
+    "left_out_bytes", "weight", "usable", "vendor_method", "measured_step_ms",
 ]  # fmt: skip
 
 
-def least_times(case: CaseResult, ceilings: dict[str, float]) -> dict[str, float]:
-    """The milliseconds that each of the case's two ceilings allows, by the ceiling's name, if both are known."""
-    flops = case.flops if case.useful_flops is None else case.useful_flops
-    amounts = {case.dtype if case.is_product else "float32": flops, "copy": case.bytes}
-    return {name: amounts[name] / ceilings[name] / 1e6 for name in amounts} if all(map(ceilings.get, amounts)) else {}
+def _against_vendor(rows: list[Row]) -> list[Row]:
+    """The vendor's time for each row's work. A joint backward pass is shared out as the row's own two are."""
+
+    def backward(row: Row, pass_: str) -> tuple[Any, ...]:
+        return row["number"], row["layer"], row["step"], row["implementation"], pass_
+
+    timed = [row for row in rows if not math.isnan(row["median_ms"]) and not row["too_low"]]
+    vendors = {(row["number"], row["work"]): row for row in timed if row["implementation"] == VENDOR}
+    times = {backward(row, row["pass"]): row["median_ms"] for row in timed}
+
+    def figures(row: Row) -> Row:
+        theirs = vendors.get((row["number"], row["work"]))
+        if theirs is None or row["implementation"] == VENDOR or row["too_low"]:
+            return {"vendor_ms": math.nan, "vendor_method": None}
+        ms = theirs["median_ms"]
+        if theirs[JOINT]:
+            both = sum(times.get(backward(row, name), math.nan) for name in ("coefficient", "gradient"))
+            ms = times.get(backward(theirs, "coefficient"), math.nan) * row["median_ms"] / both
+        return {"vendor_ms": ms, "vendor_method": theirs["method"]}
+
+    return [figures(row) for row in rows]
 
 
-def roofline(case: CaseResult, ceilings: dict[str, float]) -> tuple[float | None, str | None]:
-    """The least time that the device's ceilings allow, and which of them sets it."""
-    limits = [(ms, "memory" if name == "copy" else "compute") for name, ms in least_times(case, ceilings).items()]
-    return max(limits) if limits else (None, None)
+def _against_ceilings(row: Any) -> Row:
+    run, (least_ms, limit) = row.header, roofline(row, row.header.ceilings)
+    peak = sheet.gflop_s(row.dtype) if row.is_product and (sheet := datasheet(run.device)) else None
+    of_datasheet = (row.useful_flops or row.flops) / row.median_ms / 1e6 / peak if peak else math.nan
+    limits = {"roofline_ms": least_ms or math.nan, "limit": limit, "of_datasheet": of_datasheet}
+    return limits | left_out_columns(run.suite.left_out)
 
 
-def _vendor_times(run: Run) -> list[float | None]:
-    """The vendor's time for each case's work. A joint backward pass is shared out as the case's own two are."""
-
-    def is_vendor(case: CaseResult) -> bool:
-        return case.backend == VENDOR and case.kernel == "builtin"
-
-    timed = [case for case in run.cases if case.status == "ok" and case.median_ms]
-    vendor = {case.work: case for case in timed if is_vendor(case)}
-    times = {(backward_of(case), case.pass_): case.median_ms for case in timed}
-
-    def time(case: CaseResult) -> float | None:
-        theirs = vendor.get(case.work) if vendor and not is_vendor(case) else None
-        if theirs is None or JOINT not in theirs.flags:
-            return theirs.median_ms if theirs else None
-        whole = times.get((backward_of(theirs), "coefficient"))
-        first, second = (times.get((backward_of(case), name)) for name in ("coefficient", "gradient"))
-        return whole * (case.median_ms or 0) / (first + second) if whole and first and second else None
-
-    return [time(case) for case in run.cases]
-
-
-def _row(case: CaseResult, run: Run, vendor_ms: float | None, count: int) -> dict[str, Any]:
-    ms = (case.median_ms if case.status == "ok" else None) or math.nan
-    least_ms, limit = roofline(case, run.ceilings)
-    peak = sheet.gflop_s(case.dtype) if case.is_product and (sheet := datasheet(run.device)) else None
-    # An earlier version's file may lack the flag.
-    noisy = ["noisy"] * ("noisy" not in case.flags and is_wild(case.samples_ms, run.device.kind))
-    return (
-        case.model_dump(by_alias=True, include=set(_COLUMNS) | {"pass_"})
-        | (
-            case.check.model_dump(include={"error", "bound", "exact", "inexact"}) | case.check.metrics
-            if case.check
-            else {}
-        )
-        | (case.timing.model_dump(include={"method", "flush"}) if case.timing else {})
-        | {
-            "flags": [*case.flags, *noisy],
-            "of_datasheet": peak and (case.useful_flops or case.flops) / ms / 1e6 / peak,
-            "step_ms": count * ms,
-            "spread": spread(case.samples_ms),
-            "samples": len(case.samples_ms),
-            "gflop_s": case.flops / ms / 1e6,
-            "gb_s": case.bytes / ms / 1e6,
-            "intensity": case.flops / case.bytes if case.bytes else None,
-            "limit": limit,
-            "roofline_ms": least_ms,
-            "roofline": least_ms and least_ms / ms,
-            "gain": case.baseline and case.baseline.gain,
-            "vendor_ms": vendor_ms,
-            "vs_vendor": vendor_ms and vendor_ms / ms,
-        }
-    )
-
-
-def left_out_columns(left_out: LeftOut | None) -> dict[str, Any]:
+def left_out_columns(left_out: LeftOut | None) -> Row:
     shares = (left_out.flops_share, left_out.bytes_share) if left_out else (0.0, 0.0)
     return {"left_out": str(left_out or ""), "left_out_flops": shares[0], "left_out_bytes": shares[1]}
 
 
-def cases_frame(run: Run) -> "pd.DataFrame":
-    """A row a case. `vs_vendor` is the vendor's time over the case's, so more than 1 is faster."""
-    import pandas as pd
-
-    rows = [
-        _row(case, run, ms, count)
-        for case, ms, count in zip(run.cases, _vendor_times(run), repeats_in_step(run.cases), strict=True)
+def with_rates(table: pd.DataFrame) -> pd.DataFrame:
+    """`vs_vendor` is the vendor's time over the row's, so more than 1 is faster."""
+    rows, ms = rows_in(table), table["median_ms"]
+    more = [
+        theirs | _against_ceilings(row) for row, theirs in zip(table.itertuples(), _against_vendor(rows), strict=True)
     ]
-    frame = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys([*_FIGURES, "of_datasheet", "tile_fill"], float))
-    where = {
-        "suite": run.suite.name,
-        "device": run.device.name,
-        "device_kind": run.device.kind,
-        "machine": run.machine.name,
-    }
-    return frame.assign(
-        **where, run=run.id, started=run.started, complete=run.complete, commit=run.software.get("commit")
-    ).assign(**left_out_columns(run.suite.left_out))
+    rated = table.join(pd.DataFrame(more, table.index))
+    steps = {(one["number"], one["step"], one["backend"]): one["median_ms"] for one in rows if one["is_step"]}
+    return rated.assign(
+        step_ms=table["count"] * ms,
+        gflop_s=table["flops"] / ms / 1e6,
+        gb_s=table["bytes"] / ms / 1e6,
+        intensity=table["flops"] / table["bytes"].where(table["bytes"] > 0),
+        roofline=rated["roofline_ms"] / ms,
+        vs_vendor=rated["vendor_ms"] / ms,
+        measured_step_ms=[
+            steps.get((*place, row["implementation"]), steps.get((*place, BEST), math.nan))
+            for row in rows
+            for place in [(row["number"], row["step"])]
+        ],
+    )
 
 
-def trials_frame(run: Run) -> "pd.DataFrame":
-    import pandas as pd
+def published(rated: pd.DataFrame, *more: str) -> pd.DataFrame:
+    """A row a case."""
+    return rated.loc[~rated["is_step"], [*COLUMNS, *more]].reset_index(drop=True).infer_objects()
 
-    naming = ["layer", "pass", "dtype", "batch", "backend", "kernel"]
+
+def trials_frame(run: Run) -> pd.DataFrame:
     rows = [
-        case.model_dump(by_alias=True, include={*naming, "pass_"})
-        | trial.model_dump(exclude={"batch"})
+        {"layer": case.layer, "pass": case.pass_, "dtype": case.dtype, "batch": case.batch}
+        | {"backend": case.backend, "kernel": case.kernel}
+        | {name: value for name, value in msgspec.structs.asdict(trial).items() if name != "batch"}
         | {"trial_batch": trial.batch or case.batch, "chosen": trial.tile == case.tile, "trial_share": trial.share or 1}
         for case in run.cases
         for trial in case.trials
     ]
+    naming = ["layer", "pass", "dtype", "batch", "backend", "kernel", "tile"]
     return pd.DataFrame(
-        rows,
-        columns=[*naming, "tile", "status", "reason", "median_ms", "trial_batch", "cached", "chosen", "trial_share"],
+        rows, columns=[*naming, "status", "reason", "median_ms", "trial_batch", "cached", "chosen", "trial_share"]
     )
 
 
-def load_results(*sources: Source | Iterable[Source]) -> "pd.DataFrame":
+def load_results(*sources: Source | Iterable[Source]) -> pd.DataFrame:
     """Every case of the given result files, folders of them and runs, a row each."""
-    import pandas as pd
-
     flat = [one for source in sources for one in ([source] if isinstance(source, str | os.PathLike | Run) else source)]
-    runs = read_runs(flat or ["results"], warnings.warn)
-    return pd.concat([cases_frame(run).assign(file=run.path) for run in runs], ignore_index=True)
+    table = read_table(*(flat := flat or ["results"]), skipped=warnings.warn)
+    if missing := [one for at, one in enumerate(flat) if table.empty or at not in table["source"].to_numpy()]:
+        raise InputError(f"{getattr(missing[0], 'path', missing[0])}: there is no result with a case in it")
+    return published(with_rates(table.sort_values("source", kind="stable")), "file")

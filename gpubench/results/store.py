@@ -3,17 +3,26 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+import msgspec
 
-from gpubench.errors import InputError
+from gpubench.errors import MachineError, blaming
 from gpubench.files import write_atomically
-from gpubench.results.format import FORMAT, Run
+from gpubench.results.format import FORMAT, Remeasurement, Run
 
 Source = str | os.PathLike[str] | Run
+Record = TypeVar("Record", bound=msgspec.Struct)
+
+encoded = msgspec.json.Encoder(enc_hook=lambda number: number.item()).encode  # the hook is for NumPy's numbers
+
+
+def record(kind: type[Record], fields: Mapping[str, Any]) -> Record:
+    """Builds a part of a result from fields named as in the file, with the checks of reading one."""
+    return msgspec.json.decode(encoded(fields), type=kind, strict=False)
 
 
 def slug(name: str) -> str:
@@ -25,56 +34,64 @@ def default_path(run: Run) -> Path:
 
 
 def write_run(run: Run, path: Path) -> None:
-    """Writes a result atomically, a case to a line so that grep and diff work on it."""
-    head = run.model_dump_json(by_alias=True, exclude={"cases"}, indent=1).removesuffix("\n}")
-    cases = ",\n  ".join(case.model_dump_json(by_alias=True) for case in run.cases)
-    write_atomically(path, f'{head},\n "cases": [\n  {cases}\n ]\n}}\n'.encode())
+    _write(msgspec.structs.asdict(run), path)
 
 
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A result file's contents, checked only for being one of a format that this version reads."""
+def _write(fields: dict[str, Any], path: Path) -> None:
+    """Atomically, and a case to a line so that grep and diff work on it."""
+    cases = b",\n  ".join(map(encoded, fields.pop("cases")))
+    head = msgspec.json.format(encoded(fields), indent=1).removesuffix(b"\n}")
+    write_atomically(path, head + b',\n "cases": [\n  ' + cases + b"\n ]\n}\n")
+
+
+def store_judging(run: Run) -> None:
+    """Adds the gate's threshold and further measurements to a run's file, whose other fields stay, known or not."""
+    path = Path(run.path or "")
+    again: Sequence[list[Remeasurement]] = [*(case.again for case in run.cases), *(step.again for step in run.steps)]
     try:
-        content = json.loads(Path(path).read_bytes())
+        fields = msgspec.json.decode(json_text(path.read_bytes())) | {"gate_threshold": run.gate_threshold}
+        for stored, measurements in zip([*fields["cases"], *fields.get("steps", ())], again, strict=True):
+            stored["again"] = measurements
+        _write(fields, path)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not a result file, or cut short: it is not valid JSON ({error})") from None
-    if not isinstance(content, dict) or type(content.get("format")) is not int or "cases" not in content:
-        raise InputError(f"{path}: not a gpubench result: it has no 'format' number and 'cases'")
-    if content["format"] > FORMAT:
-        raise InputError(f"{path}: has format {content['format']}, but this gpubench reads up to {FORMAT}; upgrade it")
-    return content
+        raise MachineError(f"the gate's further measurements cannot be stored in {path}: {error.strerror}") from None
 
 
-def damaged(path: str | os.PathLike[str], invalid: ValidationError) -> InputError:
-    error = invalid.errors()[0]
-    return InputError(f"{path}: a damaged result: {'.'.join(map(str, error['loc']))}: {error['msg']}")
+def json_text(content: bytes) -> str:
+    return content.decode(json.detect_encoding(content))
 
 
-def read_run(path: str | os.PathLike[str]) -> Run:
-    try:
-        return Run.model_validate(read_json(path) | {"path": str(path)})
-    except ValidationError as invalid:
-        raise damaged(path, invalid) from None
+class _Outline(msgspec.Struct):
+    format: int
+    cases: msgspec.Raw
 
 
-def result_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*.json") if not path.name.startswith("."))
+def decoded(content: bytes, place: object, kind: type[Run] = Run) -> Run:
+    with blaming(str(place)):
+        try:
+            text = json_text(content)
+            return msgspec.json.decode(text, type=kind, strict=False)
+        except msgspec.ValidationError as invalid:
+            raise ValueError(_why_invalid(text, invalid)) from None
+        except ValueError as error:
+            raise ValueError(f"not a result file, or cut short: it is not valid JSON ({error})") from None
 
 
-def read_runs(sources: Iterable[Source], skipped: Callable[[str], object]) -> list[Run]:
-    """Reads files, folders and runs. A bad file is an error if named, and goes to `skipped` if in a folder."""
-    runs = []
-    for source in sources:
-        if isinstance(source, Run) or not Path(source).is_dir():
-            runs.append(source if isinstance(source, Run) else read_run(source))
-            continue
-        before = len(runs)
-        for path in result_files(Path(source)):
-            try:
-                runs.append(read_run(path))
-            except InputError as error:
-                skipped(f"skipped {error}")
-        if len(runs) == before:
-            raise InputError(f"{source}: the folder has no result files")
-    return runs
+def _why_invalid(text: str, invalid: msgspec.ValidationError) -> str:
+    with suppress(msgspec.DecodeError):
+        if (number := msgspec.json.decode(text, type=_Outline).format) > FORMAT:
+            return f"has format {number}, but this gpubench reads up to {FORMAT}; upgrade it"
+        return f"a damaged result: {invalid}"
+    return "not a gpubench result: it has no 'format' number and 'cases'"
+
+
+def read_run(path: str | os.PathLike[str], kind: type[Run] = Run) -> Run:
+    with blaming(str(path)):
+        content = Path(path).read_bytes()
+    run = decoded(content, path, kind)
+    run.path = str(path)
+    return run
+
+
+def result_files(folder: Path) -> Iterator[Path]:
+    return (path for path in sorted(folder.rglob("*.json")) if not path.name.startswith("."))

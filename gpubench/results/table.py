@@ -1,284 +1,251 @@
-"""The one reader of many results: a table with a row for each run and case, and for each whole step.
+"""The one reader of results: a table with a row for each run and case, and for each measured step.
 
-Samples and trials are most of a file. msgspec skips them without building them, which keeps ten years of nightly runs
-to seconds. What it does read is picked from the result format's own fields.
+Besides the fields of a case and of its run, a row has:
+
+    source, number  which of the sources it is from; its run's place in time among all of them
+    header          its run, without the cases
+    history         the device and label whose history the run belongs to
+    work            equal for rows that compute the same thing, whatever their layers are called
+    job             what joins it to its history: its work, or a step's suite, on one backend and kernel
+    step            which of the run's steps it is part of, where dtypes or batches are swept; else empty
+    in_step         it is no aside, and no bucket, density or swept size of a layer
+    weight          how often it counts in that step's sum
+    too_low         some of its work escaped the clock
+    disturbed       its device was shared, or its samples are too far apart to say much
+    usable          it has a time, which is neither
 """
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import cache, lru_cache
-from itertools import groupby
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+import numpy as np
 import pandas as pd
-from pydantic import BaseModel
 
-from gpubench.devices import DeviceInfo
-from gpubench.devices.conditions import Conditions
 from gpubench.errors import InputError
-from gpubench.results.format import (
-    FORMAT,
-    CaseResult,
-    Machine,
-    Run,
-    StepResult,
-    SuiteRecord,
-    Timing,
-    kernel_key,
-    work_key,
-)
-from gpubench.results.store import Source, read_run, result_files
-from gpubench.results.weights import step_weights
-from gpubench.suite.model import LeftOut
+from gpubench.files import digest
+from gpubench.results.format import JOINT, CaseResult, Check, Remeasurement, Run, StepResult, SuiteRecord
+from gpubench.results.roofline import is_too_low
+from gpubench.results.store import Source, encoded, read_run, result_files
+from gpubench.samples import NOISY, WILD, scatter
+from gpubench.suite.model import weight_of
 
-STEP = "step"  # the op and the pass of a whole step's row
-STEP_LAYER = "whole"
+STEP = "step"  # the op and the pass of a measured step's row
+Row = dict[str, Any]
 
-_work_of = lru_cache(2**12)(json.loads)
-
-
-class Key(NamedTuple):
-    """What makes two times comparable. A layer's name is no part of it."""
-
-    work: str
-    backend: str
-    kernel: str
-    method: str | None
-    flush: bool | None
-
-    @classmethod
-    def of(cls, case: CaseResult) -> "Key":
-        timing = (case.timing.method, case.timing.flush) if case.timing else (None, None)
-        return cls(case.work, case.backend, case.kernel_key, *timing)
-
-    @property
-    def job(self) -> tuple[str, str, str]:
-        """What ran, however it was timed."""
-        return self.work, self.backend, self.kernel
-
-    @property
-    def is_step(self) -> bool:
-        return self.work.startswith(f'["{STEP}",')
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        op, shape, pass_, dtype = _work_of(self.work)
-        batch = shape.get("batch") if isinstance(shape, dict) else None
-        names = {"backend": self.backend, "kernel": self.kernel, "flush": self.flush}
-        return {"op": op, "pass": pass_, "dtype": dtype, "batch": batch} | names
+# What a case has in common with itself on other nights. Each combination is kept once, however many rows have it.
+_STEADY = [
+    "layer", "op", "pass_", "dtype", "batch", "backend", "kernel", "constant", "status", "reason", "shape", "timing",
+    "tile", "tile_source", "flops", "useful_flops", "bytes", "is_product", "repeat", "variant_of", "sweep",
+    "batch_share", "tokens", "density", "weight_bytes", "cache_bytes", "usage", "tile_fill", "flags", "notes",
+]  # fmt: skip
+_CHECKED = ["bound", "exact", "inexact", "metrics"]
+_steady, _checked, _UNCHECKED = attrgetter(*_STEADY), attrgetter(*_CHECKED), Check(error=None, bound=math.nan)
+_NUMBERS = ["kind", "median_ms", "spread", "uncertainty", "samples", "gain", "energy_j", "error", "too_low", "count"]
+_OBJECTS = ["step", "contents", "conditions", "examination", "again"]
 
 
-class Station(NamedTuple):
-    """Whose history a run belongs to. Not the host's name, which changes nightly on CI runners."""
-
-    device: str
-    label: str | None
-
-    @classmethod
-    def of(cls, run: Run) -> "Station":
-        return cls(run.device.name, run.machine.label)
-
-    def __str__(self) -> str:
-        return f"{self.device} ({self.label})" if self.label else self.device
+# Trials and layers are most of a file. Leaving them unparsed keeps ten years of nightly runs to seconds.
+class _SkimmedCase(CaseResult, kw_only=True):
+    trials: msgspec.Raw = msgspec.Raw(b"[]")  # type: ignore[assignment]
 
 
-class Card(NamedTuple):
-    """One piece of hardware."""
-
-    station: Station
-    host: str
-    uuid: str | None
-    label: str  # as --device takes it
-
-    @classmethod
-    def of(cls, run: Run) -> "Card":
-        return cls(Station.of(run), run.machine.name, run.device.uuid, run.device.label)
+class _SkimmedSuite(SuiteRecord, kw_only=True):
+    layers: msgspec.Raw = msgspec.Raw(b"[]")  # type: ignore[assignment]
 
 
-@dataclass(frozen=True, eq=False)
-class RunFacts:
-    """A run without its cases. Its rows share one of these."""
-
-    id: str
-    started: datetime
-    suite: str
-    station: Station
-    host: str
-    device: DeviceInfo
-    software: dict[str, Any]
-    complete: bool
-    has_every_layer: bool  # of its suite: it is complete, and --layer did not narrow it
-    path: str | None
-    left_out: LeftOut | None = None
-
-    @property
-    def origin(self) -> str:
-        """The file's name."""
-        return Path(self.path).stem if self.path else self.id
-
-    @property
-    def card(self) -> Card:
-        return Card(self.station, self.host, self.device.uuid, self.device.label)
-
-    @property
-    def setup(self) -> dict[str, Any]:
-        """What may explain a change of time."""
-        units = {"SMs" if self.device.kind == "cuda" else "threads": self.device.units}
-        return units | {"architecture": self.device.architecture} | self.software
+class _SkimmedRun(Run, kw_only=True):
+    suite: _SkimmedSuite
+    cases: list[_SkimmedCase]  # type: ignore[assignment]
 
 
-class Details(NamedTuple):
-    """What only a comparison of devices reads of a case."""
-
-    flops: int
-    energy_j: float | None
-    conditions: Any  # clock_mhz, power_w, temperature_c and throttle_reasons, or None
+_layers = lru_cache(64)(msgspec.json.Decoder(list[dict[str, Any]]).decode)
 
 
-class Row(NamedTuple):
-    run: RunFacts
-    layer: str
-    key: Key
-    status: str
-    reason: str | None
-    median_ms: float  # NaN unless it is ok and has a time
-    tile: dict[str, int] | None
-    flags: tuple[str, ...]
-    weight: int  # how often it counts in the step; 0 for a whole step
-    details: Details | None = None
-
-
-def _view(model: type[BaseModel], names: str, **kinds: Any) -> Any:
-    """A struct of some of a model's fields, with their names in the file and their defaults."""
-    fields = {name: model.model_fields[name] for name in [*names.split(), *kinds]}
-    members = [
-        (
-            name,
-            kinds.get(name, field.annotation),
-            *([] if field.is_required() else [field.get_default(call_default_factory=True)]),
-        )
-        for name, field in fields.items()
-    ]
-    rename = {name: field.alias for name, field in fields.items() if field.alias}
-    return msgspec.defstruct(model.__name__, members, kw_only=True, rename=rename, gc=False)  # type: ignore[arg-type]
-
-
-_MEASURED = {"timing": _view(Timing, "method flush") | None, "median_ms": float | None}
-_CASE = "layer op pass_ dtype batch backend kernel constant status reason repeat variant_of flags"
-_CONDITIONS = _view(Conditions, "clock_mhz power_w temperature_c throttle_reasons")
-
-
-@cache
-def _decoder(in_detail: bool) -> Any:
-    details = {"flops": int, "energy_j": float | None, "conditions": _CONDITIONS | None} if in_detail else {}
-    case = _view(CaseResult, _CASE, shape=msgspec.Raw, tile=msgspec.Raw, **_MEASURED, **details)
-    return msgspec.json.Decoder(
-        _view(
-            Run,
-            "format id complete software settings",
-            started=str,
-            suite=_view(SuiteRecord, "name", left_out=dict[str, Any] | None),
-            machine=_view(Machine, "name label"),
-            device=dict[str, Any],
-            steps=list[_view(StepResult, "backend dtype batch status reason flags", **_MEASURED)],  # type: ignore[misc]
-            cases=list[case],  # type: ignore[valid-type]
-        )
-    )
-
-
-_tile_of = lru_cache(4096)(msgspec.json.Decoder(dict[str, int] | None).decode)
-
-
-@lru_cache(2**17)
-def _key_of(op: str, shape: bytes, pass_: str, dtype: str, *rest: Any) -> Key:
-    return Key(work_key(op, json.loads(shape), pass_, dtype), *rest)
-
-
-def _row(run: RunFacts, one: Any, layer: str, what: tuple[str, bytes, str], kernel: str, tile: Any, weight: int) -> Row:
-    timing = (one.timing.method, one.timing.flush) if one.timing else (None, None)
-    ms = one.median_ms if one.status == "ok" and one.median_ms and 0 < one.median_ms < math.inf else math.nan
-    key = _key_of(*what, one.dtype, one.backend, kernel, *timing)
-    details = Details(one.flops, one.energy_j, one.conditions) if "flops" in one.__struct_fields__ else None
-    return Row(run, layer, key, one.status, one.reason, ms, tile, tuple(one.flags), weight, details)
-
-
-def _facts(file: Any, path: str | None) -> RunFacts:
-    started, device = datetime.fromisoformat(file.started), DeviceInfo.model_validate(file.device)
-    return RunFacts(
-        id=file.id,
-        started=started if started.tzinfo else started.replace(tzinfo=UTC),
-        suite=file.suite.name,
-        station=Station(device.name, file.machine.label),
-        host=file.machine.name,
-        device=device,
-        software=file.software,
-        complete=file.complete,
-        has_every_layer=file.complete and not file.settings.get("layers"),
-        path=path,
-        left_out=file.suite.left_out and LeftOut.model_validate(file.suite.left_out),
-    )
-
-
-def _rows(content: bytes | str, path: str | None, in_detail: bool) -> list[Row]:
-    file = _decoder(in_detail).decode(content)
-    if file.format != FORMAT:
-        raise ValueError
-    run, rows = _facts(file, path), []
-    for case, weight in zip(file.cases, step_weights(file.cases), strict=True):
-        what, tile = (case.op, bytes(case.shape), case.pass_), case.tile and _tile_of(bytes(case.tile))
-        rows.append(_row(run, case, case.layer, what, kernel_key(case.kernel, case.constant), tile, weight))
-    for step in file.steps:
-        shape = json.dumps({"suite": run.suite, "batch": step.batch}).encode()
-        rows.append(_row(run, step, STEP_LAYER, (STEP, shape, STEP), "builtin", None, 0))
-    return rows
-
-
-def rows_of(source: Source, in_detail: bool = False) -> list[Row]:
-    """One run's cases in their order, and then its steps."""
-    if isinstance(source, Run):
-        return _rows(source.model_dump_json(by_alias=True), source.path, in_detail)
+def _skim(path: Path) -> Run:
+    run: Any = read_run(path, _SkimmedRun)
     try:
-        return _rows(Path(source).read_bytes(), str(source), in_detail)
-    except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
-        # Reading it whole either says what is wrong, or copes, as with a file that an editor saved as UTF-16.
-        return rows_of(read_run(source), in_detail)
+        run.suite = SuiteRecord(
+            name=run.suite.name, layers=_layers(bytes(run.suite.layers)), left_out=run.suite.left_out
+        )
+    except msgspec.ValidationError:
+        return read_run(path)  # which says what is wrong
+    return run
 
 
-def _runs(source: Source, skipped: Callable[[str], object], in_detail: bool) -> Iterator[list[Row]]:
+def _runs(source: Source, skipped: Callable[[str], object]) -> Iterator[Run]:
     if isinstance(source, Run) or not Path(source).is_dir():
-        yield rows_of(source, in_detail)
+        yield source if isinstance(source, Run) else _skim(Path(source))
         return
     for path in result_files(Path(source)):
         try:
-            yield rows_of(path, in_detail)
+            yield _skim(path)
         except InputError as error:
             skipped(f"skipped {error}")
 
 
-def read_table(source: Source, skipped: Callable[[str], object] = print, in_detail: bool = False) -> pd.DataFrame:
-    """A `Row` for each case of a run, a file or a folder, from the oldest run on. Copies of one run count once.
+def newest_run(place: Path, skipped: Callable[[str], object]) -> Run:
+    """A file's run, or the newest of a folder's."""
+    newest = max(_runs(place, skipped), key=lambda run: run.started, default=None)
+    if newest is None:
+        raise InputError(f"{place}: the folder has no result files")
+    return read_run(newest.path or place)
+
+
+def step_names(layers: Sequence[str], dtypes: Sequence[str], batches: Sequence[int]) -> Callable[[str, int], str]:
+    """From a dtype and a batch to their step's name. Cases are of several steps where a layer has several of either."""
+    by_dtype, by_batch = (len(set(zip(layers, values, strict=True))) > len(set(layers)) for values in (dtypes, batches))
+    return lru_cache(lambda dtype, batch: ", ".join([dtype] * by_dtype + [f"batch {batch}"] * by_batch))
+
+
+def _counts(cases: Sequence[CaseResult]) -> list[int]:
+    """Each case's layer's repeats, but none for a gradient pass that a joint coefficient pass includes."""
+    backward = attrgetter("layer", "batch", "dtype", "backend", "kernel")
+    whole = {backward(case) for case in cases if JOINT in case.flags and case.pass_ == "coefficient"}
+    return [0 if whole and case.pass_ == "gradient" and backward(case) in whole else case.repeat for case in cases]
+
+
+def _as_case(step: StepResult, suite: str) -> CaseResult:
+    names = "backend", "dtype", "batch", "status", "reason", "timing", "median_ms", "samples_ms", "again", "flags"
+    place: Row = {"layer": "whole", "op": STEP, "pass_": STEP, "shape": {"suite": suite, "batch": step.batch}}
+    return CaseResult(**place, tile=step.launches or None, repeat=0, **{name: getattr(step, name) for name in names})
+
+
+def _kind(case: CaseResult) -> Row:
+    # A kernel that prepares inputs once does less in a launch, so its times are not those of one that does not.
+    kernel = f"{case.kernel} (constant {', '.join(sorted(case.constant))})" if case.constant else case.kernel
+    fields = dict(zip(_STEADY + _CHECKED, _steady(case) + _checked(case.check or _UNCHECKED), strict=True))
+    timing, metrics = fields.pop("timing"), fields.pop("metrics")
+    return fields | {
+        "pass": fields.pop("pass_"),
+        "method": timing and timing.method,
+        "flush": timing and timing.flush,
+        "in_step": weight_of(case.repeat, case.variant_of) > 0,
+        "work": case.work,
+        "job": json.dumps([case.work, case.backend, kernel]),
+        "implementation": case.backend if case.kernel == "builtin" else f"{case.backend}/{case.kernel}",
+        **{name: metrics.get(name, math.nan) for name in ("loss", "perplexity", "edit_distance")},
+        **({} if case.check else {"exact": None, "inexact": None}),
+    }
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._numbers: dict[bytes, int] = {}
+        self.kinds: list[Row] = []
+
+    def _number(self, case: CaseResult) -> int:
+        number = self._numbers.setdefault(encoded((_steady(case), _checked(case.check or _UNCHECKED))), len(self.kinds))
+        if number == len(self.kinds):
+            self.kinds.append(_kind(case))
+        return number
+
+    def rows(self, run: Run) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
+        """The `_NUMBERS` and the `_OBJECTS` of each case, and then of each step."""
+        step_of = step_names(*([*map(attrgetter(name), run.cases)] for name in ("layer", "dtype", "batch")))
+        cases = [*run.cases, *(_as_case(step, run.suite.name) for step in run.steps)]
+        numbers, objects, in_steps = [], [], dict[tuple[str, str, str], tuple[str, int]]()
+        for case, count in zip(cases, _counts(cases), strict=True):
+            kind, step, contents = self._number(case), step_of(case.dtype, case.batch), None
+            ms = (case.median_ms if case.status == "ok" else None) or math.nan
+            if case.op == STEP:
+                contents = _contents([held for (name, _, _), held in in_steps.items() if name == step])
+            elif run.steps and self.kinds[kind]["in_step"]:
+                in_steps[step, case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
+            too_low = bool(case.flags) and is_too_low(case, case.flags, ms, run.ceilings)
+            gain, error = case.baseline and case.baseline.gain, case.check and case.check.error
+            samples = *scatter(case.samples_ms), len(case.samples_ms)
+            numbers.append((kind, ms, *samples, gain, case.energy_j, error, too_low, count))
+            objects.append((step, contents, case.conditions, case.examination, _again(case, run) if case.again else ()))
+        return np.array(numbers, float).reshape(-1, len(_NUMBERS)), objects
+
+
+def _again(case: CaseResult, run: Run) -> list[tuple[Remeasurement, bool]]:
+    """Its further measurements, each with whether it is too low."""
+    return [(one, is_too_low(case, one.flags, one.median_ms or 0, run.ceilings)) for one in case.again]
+
+
+def _contents(held: list[tuple[str, int]]) -> str:
+    """A step's work is that of its cases, so that steps are alike whatever their suites are called, and only then."""
+    repeats = Counter[str]()
+    for work, repeat in held:
+        repeats[work] += repeat
+    return f"{STEP} {digest(repeats)}"
+
+
+def _facts(source: int, run: Run) -> Row:
+    header = msgspec.structs.replace(run, cases=[], steps=[])
+    header.path, device, label = run.path, run.device, run.machine.label
+    names = {"suite": run.suite.name, "device": device.name, "device_kind": device.kind, "machine": run.machine.name}
+    state = {"complete": run.complete, "commit": run.software.get("commit"), "file": run.path}
+    history = {"history": f"{device.name} ({label})" if label else device.name, "card": device.uuid or device.label}
+    return {"source": source, "run": run.id, "started": run.started, "header": header} | names | state | history
+
+
+def read_table(*sources: Source, skipped: Callable[[str], object] = print) -> pd.DataFrame:
+    """The rows of runs, files and folders, from the oldest run on. Copies of one run in a source count once.
 
     A file that is named must be sound. One found in a folder is reported to `skipped` if it is not.
     """
-    runs = {
-        (rows[0].run.started, rows[0].run.id, rows[0].run.card): rows
-        for rows in _runs(source, skipped, in_detail)
-        if rows
-    }
-    in_order = (runs.pop(identity) for identity in sorted(runs, key=lambda identity: identity[:2]))
-    table = pd.DataFrame([row for rows in in_order for row in rows], columns=list(Row._fields), dtype=object)
-    return table.astype({"median_ms": float, "weight": int})
+    reader, found = _Reader(), {}
+    for index, source in enumerate(sources):
+        for run in _runs(source, skipped):
+            facts = _facts(index, run)
+            identity = tuple(facts[name] for name in ("started", "run", "source", "history", "machine", "card"))
+            found[identity] = facts, *reader.rows(run)
+    parts = [found.pop(identity) for identity in sorted(found, key=lambda identity: identity[:3])]
+    if not reader.kinds:
+        return pd.DataFrame()
+    own = pd.DataFrame(np.concatenate([numbers for _, numbers, _ in parts]), columns=_NUMBERS)
+    own["number"] = np.repeat(np.arange(len(parts)), [len(numbers) for _, numbers, _ in parts])
+    objects = pd.DataFrame([row for _, _, rows in parts for row in rows], columns=_OBJECTS, dtype=object)
+    runs, kinds = _frame([facts for facts, _, _ in parts]), _frame(reader.kinds)
+    runs["started"] = pd.to_datetime(runs["started"], utc=True)
+    kinds = kinds.assign(**{flag: [flag in flags for flags in kinds["flags"]] for flag in ("shared", "noisy", JOINT)})
+    taken = kinds.take(own.pop("kind").to_numpy(int)), runs.take(own["number"].to_numpy())
+    table = pd.concat([*(part.reset_index(drop=True) for part in taken), own, objects], axis=1)
+    return _judged(table.astype({"samples": int, "count": int, "too_low": bool}))
 
 
-def rows_in(table: pd.DataFrame) -> Iterator[Row]:
-    return map(Row._make, zip(*(table[name].tolist() for name in Row._fields), strict=True))
+def _frame(rows: list[Row]) -> pd.DataFrame:
+    """Text stays as Python's own strings, which the rows then share."""
+    frame = pd.DataFrame(rows, dtype=object)
+    kinds = {name: set(map(type, frame[name])) for name in frame}
+    plain = {name: found.pop() for name, found in kinds.items() if found in ({int}, {float}, {bool})}
+    figures = [name for name in ("batch_share", "tokens", "density", "tile_fill", "bound") if name in frame]
+    return frame.astype(plain | dict.fromkeys(figures, float))
 
 
-def runs_in(table: pd.DataFrame) -> list[list[Row]]:
-    """Each run's rows."""
-    return [list(rows) for _, rows in groupby(rows_in(table), key=lambda row: row.run)]
+def _judged(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds each row's weight, and what its flags and samples make of its time."""
+    limit = table["device_kind"].map(NOISY).astype(float)
+    is_wild, is_flagged = table["spread"] > WILD * limit, table.pop("noisy")
+    unflagged = is_wild & ~is_flagged  # by an earlier version
+    table["flags"] = table["flags"].mask(unflagged, table.loc[unflagged, "flags"].map(lambda flags: [*flags, "noisy"]))
+    # Milder noise is weighed by the interval that it widens, as long as the samples show it.
+    table["disturbed"] = table.pop("shared") | is_wild | (is_flagged & ~(table["uncertainty"] > limit))
+    table["usable"] = table["median_ms"].notna() & ~table["too_low"] & ~table["disturbed"]
+    table["weight"] = table["count"].where(table["in_step"], 0)
+    table["is_step"] = (contents := table.pop("contents")).notna()
+    table["work"] = table["work"].mask(table["is_step"], contents)
+    return table
+
+
+def rows_in(table: pd.DataFrame) -> list[Row]:
+    columns = list(table.columns)
+    return [
+        dict(zip(columns, values, strict=True))
+        for values in zip(*(table[name].tolist() for name in columns), strict=True)
+    ]
+
+
+def header_of(table: pd.DataFrame) -> Run:
+    """The latest of the rows' runs, without its cases."""
+    header: Run = table["header"].iloc[int(table["number"].to_numpy().argmax())]
+    return header

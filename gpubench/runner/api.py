@@ -15,7 +15,7 @@ from gpubench.ops.probes import Probe, SustainedProduct
 from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
 from gpubench.results.destination import Content, require_room
-from gpubench.results.frames import VENDOR
+from gpubench.results.roofline import VENDOR
 from gpubench.runner.checked import CheckedRun
 from gpubench.runner.context import Context
 from gpubench.runner.earlier import EarlierTiles
@@ -124,7 +124,7 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
         warn(f"{doubt}.")
     if options.chains if timed else options.step:
         raise InputError("chain and images are options of verify, and step is one of run")
-    if options.step and not any(entry.repeat and entry.variant_of is None for entry in entries):
+    if options.step and not any(entry.weight for entry in entries):
         raise InputError(f"{suite.source}: --step: none of the selected layers is part of the step")
     networks = chains_of(suite, entries) if options.chains else []
     if networks:

@@ -4,10 +4,12 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from gpubench.backends.registry import ceilings_packages
 from gpubench.files import PACKAGE, append_line, cache_dir, digest, logged_lines
 from gpubench.results import CaseResult
-from gpubench.results.frames import least_times
+from gpubench.results.roofline import least_times
 from gpubench.runner.context import Context
 from gpubench.sources import source_digest
 from gpubench.worker import WorkerFailure
@@ -21,14 +23,12 @@ class Ceilings:
         self._context, self._run = context, context.recorder.run
         packages = ceilings_packages(self._run.device.kind)
         probes = source_digest(*(PACKAGE.parent.joinpath(*package.split(".")) for package in packages))
-        self._path = (
-            cache_dir() / "ceilings" / f"{digest(self._run.device.model_dump(exclude={'index'}), probes)}.jsonl"
-        )
+        self._path = cache_dir() / "ceilings" / f"{digest(replace(self._run.device, index=0), probes)}.jsonl"
         self._wanted = list(dict.fromkeys(["copy", "float32", *dtypes])) if dtypes else []
         self._known: dict[str, float] = {}
         self._questioned: set[str] = set()
         for line in [] if afresh else logged_lines(self._path):
-            with suppress(ValueError, TypeError, AttributeError):
+            with suppress(ValueError, TypeError, AttributeError, RecursionError):
                 self._known |= {name: float(value) for name, value in json.loads(line).items()}
         self._measure([name for name in self._wanted if name not in self._known])
         with suppress(WorkerFailure):  # a device that cannot launch nothing fails every case, with the reason

@@ -9,11 +9,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from gpubench.results import CaseResult, Run, write_run
 from gpubench.results.destination import Content, require_room
 from gpubench.results.format import Machine, StepResult, SuiteRecord, case_facts
-from gpubench.results.frames import roofline
-from gpubench.results.store import default_path
+from gpubench.results.roofline import ABOVE_CEILING, roofline
+from gpubench.results.store import default_path, record
 from gpubench.runner.job_result import JobResult
 from gpubench.runner.options import Labels
 from gpubench.runner.provenance import git_state
@@ -21,17 +23,15 @@ from gpubench.suite import Entry, Suite
 from gpubench.worker import Failed, Job, Passed, Skipped
 from gpubench.worker.replies import Hello
 
-# Ceilings are measurements too, so a case has to pass one clearly to be flagged.
-_ABOVE_CEILING = 1.1
 # A time under this many empty launches is a third or more launch.
 _NEAR_FLOOR = 3
 
 
-def _fields(outcome: Passed | Failed | Skipped, record: type[CaseResult | StepResult]) -> dict[str, Any]:
+def outcome_fields(outcome: Passed | Failed | Skipped, kind: type[Struct]) -> dict[str, Any]:
     """An outcome's fields have the names that the result file gives them."""
     if isinstance(outcome, Skipped):
         return {"status": "skipped", "reason": outcome.reason, "flags": ["too_large"] if outcome.too_large else []}
-    return {"status": "ok"} | {name: value for name, value in vars(outcome).items() if name in record.model_fields}
+    return {"status": "ok"} | {name: value for name, value in vars(outcome).items() if name in kind.__struct_fields__}
 
 
 def _stamp(path: Path | None) -> tuple[int, int] | None:
@@ -67,8 +67,15 @@ class Recorder:
     def add(self, entry: Entry, job: Job, job_result: JobResult) -> CaseResult:
         kernel = {"backend": job.backend, "kernel": job.kernel or "builtin"}
         found = {name: value for name, value in vars(job_result).items() if name != "outcome"}
-        fields = entry.place | case_facts(job.case) | kernel | found | _fields(job_result.outcome, CaseResult)
-        result = CaseResult.model_validate(fields)
+        fields = (
+            entry.place
+            | entry.held_bytes
+            | case_facts(job.case)
+            | kernel
+            | found
+            | outcome_fields(job_result.outcome, CaseResult)
+        )
+        result = record(CaseResult, fields)
         self._flag(result)
         self.run.cases.append(result)
         # In a suite of thousands of quick cases, saving must not become most of the run.
@@ -77,7 +84,7 @@ class Recorder:
         return result
 
     def add_step(self, outcome: Passed | Failed | Skipped, **facts: Any) -> None:
-        self.run.steps.append(StepResult.model_validate(facts | _fields(outcome, StepResult)))
+        self.run.steps.append(record(StepResult, facts | outcome_fields(outcome, StepResult)))
         self._save()
 
     def flag_again(self) -> None:
@@ -89,7 +96,7 @@ class Recorder:
         if case.median_ms is None or case.timing is None:
             return
         raised = {
-            "above_ceiling": (roofline(case, self.run.ceilings)[0] or 0) > _ABOVE_CEILING * case.median_ms,
+            "above_ceiling": (roofline(case, self.run.ceilings)[0] or 0) > ABOVE_CEILING * case.median_ms,
             "near_floor": case.bytes
             and case.median_ms < _NEAR_FLOOR * self.run.launch_floor_ms.get(case.timing.method, 0),
         }

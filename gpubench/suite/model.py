@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel
+from msgspec import Struct
 
-from gpubench.ops import Case, Op
+from gpubench.ops import Attention, Case, Op
 from gpubench.suite.schema import Omission
 from gpubench.units import listing
 
@@ -44,7 +44,7 @@ class Layer:
         return {"name": self.name, "op": self.op.name, **fields, **choices, "tile": self.tiles, "search": self.search}
 
 
-class LeftOut(BaseModel):
+class LeftOut(Struct, kw_only=True):
     """What a suite lacks of its model, as shares of the whole model's forward pass."""
 
     what: list[str]  # the heaviest first
@@ -101,6 +101,11 @@ class Suite:
         )
 
 
+def weight_of(repeat: int, variant_of: str | None) -> int:
+    """How often a case counts in the step. An aside has no repeats, and a bucket or swept size is no part of it."""
+    return 0 if variant_of else repeat
+
+
 @dataclass(frozen=True)
 class Entry:
     """A case, with the layer that asked for it and that layer's advice on tiles."""
@@ -113,6 +118,21 @@ class Entry:
     variant_of: str | None = None
     share: float | None = None
     sweep: dict[str, int] = field(default_factory=dict, hash=False)
+    tied: bool = False
+
+    @property
+    def weight(self) -> int:
+        return weight_of(self.repeat, self.variant_of)
+
+    @property
+    def held_bytes(self) -> dict[str, int]:
+        """What a model has to keep on the device for one such layer and pass, at the least."""
+        case, op = self.case, self.case.op
+        holds_weights = case.pass_ != "gradient" and not self.tied
+        has_cache = isinstance(op, Attention) and case.pass_ == "forward" and op.key_count > op.steps
+        cached = sum(case.inputs[name].size for name in "kv") if has_cache else 0
+        itemsize = case.precision.operands.itemsize
+        return {"weight_bytes": holds_weights * op.parameters * itemsize, "cache_bytes": cached * itemsize}
 
     @property
     def place(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _Layers = list[dict[str, Entry]]  # each layer's cases by pass, once for each ti
 
 def chains_of(suite: Suite, entries: list[Entry]) -> list[OrderedCases]:
     """One for each dtype and batch. InputError naming the layer where the chain breaks."""
-    counted = [entry for entry in entries if entry.repeat and entry.variant_of is None]
+    counted = [entry for entry in entries if entry.weight]
     groups: dict[tuple[str, int], list[Entry]] = defaultdict(list)
     for entry in counted:
         groups[entry.case.dtype, entry.case.op.batch].append(entry)

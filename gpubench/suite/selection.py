@@ -80,8 +80,8 @@ def _entries(layer: Layer, batches: list[int], dtypes: list[str], passes: list[s
             sized = op if batch == op.batch else validate(type(op), vars(op.with_batch(batch)))
         for dtype, pass_ in itertools.product(dtypes or layer.dtypes, layer.passes):
             if not passes or pass_ in passes:
-                advice = layer.tiles.get(pass_, {}), layer.search.get(pass_, {})
-                yield Entry(name, Case(sized, pass_, dtype), *advice, layer.repeat, variant_of, form.share, form.sweep)
+                tile, search, case = layer.tiles.get(pass_, {}), layer.search.get(pass_, {}), Case(sized, pass_, dtype)
+                yield Entry(name, case, tile, search, layer.repeat, variant_of, form.share, form.sweep, layer.tied)
 
 
 def _normalised(option: str, words: Sequence[str], name: Callable[[str], str]) -> list[str]:

@@ -7,15 +7,16 @@ counts only in the run that saw it, and the next run tries the tile again.
 import json
 from collections.abc import Callable
 
-from pydantic import BaseModel
+import msgspec
 
 from gpubench.files import append_line, cache_dir, logged_lines
 from gpubench.results.format import Baseline, Trial
+from gpubench.results.store import encoded
 
 _LASTING = ("ok", "wrong")
 
 
-class Conclusion(BaseModel):
+class Conclusion(msgspec.Struct, kw_only=True):
     space: str  # a digest of what was searched
     trials: int  # how many were allowed
     seconds: float | None  # the time allowed, if that is what ended the search
@@ -24,7 +25,7 @@ class Conclusion(BaseModel):
     median_ms: float | None = None  # the winner's, at full size
 
 
-class _Line(BaseModel):
+class _Line(msgspec.Struct, kw_only=True):
     trial: Trial | None = None
     seconds: float = 0.0  # that the trial took
     conclusion: Conclusion | None = None
@@ -44,8 +45,8 @@ class TrialCache:
         self._path, self._warn = cache_dir() / "trials" / f"{key}.jsonl", warn
         for text in logged_lines(self._path):
             try:
-                self._apply(_Line.model_validate_json(text), cached=True)
-            except ValueError:
+                self._apply(msgspec.json.decode(text, type=_Line), cached=True)
+            except (ValueError, RecursionError):
                 warn(f"some entries in the cache in {cache_dir()} are corrupt; those trials run again.")
 
     def _apply(self, line: _Line, cached: bool) -> None:
@@ -58,7 +59,7 @@ class TrialCache:
                 self.to_retry[key] = trial.tile
             else:
                 self.to_retry.pop(key, None)
-                self.trials[key] = trial.model_copy(update={"cached": cached})
+                self.trials[key] = msgspec.structs.replace(trial, cached=cached)
             if trial.status == "ok":
                 self.longest_s = max(self.longest_s, line.seconds)
         if line.conclusion:
@@ -66,7 +67,7 @@ class TrialCache:
 
     def _add(self, line: _Line) -> None:
         self._apply(line, cached=False)
-        append_line(self._path, line.model_dump_json(), self._warn)
+        append_line(self._path, encoded(line).decode(), self._warn)
 
     def add(self, trial: Trial, seconds: float = 0.0) -> None:
         self._add(_Line(trial=trial, seconds=round(seconds, 3)))

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpubench.backends.probe import ProbeKernel, Rig
 from gpubench.devices import Device
 from gpubench.devices.conditions import CardState, Monitor
@@ -16,6 +18,7 @@ from gpubench.measure.stopping import FINAL, WARM_UP_S, Stopping
 from gpubench.measure.timing import Timer, measure
 from gpubench.ops.probes import SustainedProduct
 from gpubench.results.format import Check, Examination, Sample, Timing
+from gpubench.results.store import record
 from gpubench.worker.replies import Failed, Measured, Passed
 from gpubench.worker.requests import Sampling
 
@@ -56,13 +59,13 @@ class _Watch:
 
     def examination(self, samples_ms: list[float]) -> Examination:
         """What the probe found: its timeline, the link as it was under load, and the latest error counts."""
-        link = self.card.model_dump(include={"link_width", "link_generation"}) if self.card else {}
+        link = {name: getattr(self.card, name) for name in ("link_width", "link_generation")} if self.card else {}
         card, names = self._monitor.card_state(), ("seconds", "clock_mhz", "power_w", "temperature_c", "ms")
         timeline = [
-            Sample.model_validate(dict(zip(names, (*moment, ms), strict=True)))
+            record(Sample, dict(zip(names, (*moment, ms), strict=True)))
             for moment, ms in zip(self.moments, samples_ms, strict=False)
         ]
-        return Examination(card=card and card.model_copy(update=link), figures=self._rig.figures, timeline=timeline)
+        return Examination(card=card and replace(card, **link), figures=self._rig.figures, timeline=timeline)
 
 
 @contextmanager

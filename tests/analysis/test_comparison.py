@@ -1,10 +1,10 @@
 import pytest
+from msgspec import structs
 
 import gpubench
-from gpubench.analysis.fleet import CardRuns, survey
-from gpubench.analysis.ranking import rankings
 from gpubench.errors import InputError
-from gpubench.results.table import rows_of
+from gpubench.results.steps import totals
+from gpubench.results.table import read_table
 from tests.runs import case, made_up, save
 
 
@@ -26,7 +26,7 @@ def test_cases_match_by_key_and_the_rest_are_listed_but_not_shared():
 
 def test_a_cpu_stands_beside_a_gpus_best_backend():
     cpu = made_up(0, [case(0, 100, backend="cpu", timing={"method": "clock", "flush": False})])
-    cpu.device = cpu.device.model_copy(update={"kind": "cpu", "name": "Chip"})
+    cpu.device = structs.replace(cpu.device, kind="cpu", name="Chip")
     (row,) = gpubench.compare(cpu, made_up(1, [case(0, 4), case(0, 2, backend="numba")])).to_dict("records")
     assert (row["speedup"], row["other_backend"], row["verdict"]) == (50, "numba", "faster")
 
@@ -54,6 +54,5 @@ def test_a_joint_backward_pass_counts_once_in_every_total(own, step_ms):
     passes = [{"pass": name} for name in ("coefficient", "gradient")]
     cases = [case(0, ms, **pass_) for ms, pass_ in zip(own, passes, strict=False)]
     cases += [case(0, 10.0, backend="torch", flags=["joint"], **pass_) for pass_ in passes]
-    (kind,) = survey({"a": CardRuns([rows_of(made_up(0, cases))])}, 0.03)
     frame = gpubench.compare(made_up(0, cases), made_up(1, cases), best=True)
-    assert rankings([kind], {}, False)[0].places[0].worth.ms == (frame["base_ms"] * frame["repeat"]).sum() == step_ms
+    assert totals(read_table(made_up(0, cases)))[0].sum_ms == (frame["base_ms"] * frame["repeat"]).sum() == step_ms

@@ -4,14 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from gpubench import load_suite
-from gpubench.analysis.health import is_healthy, vitals_of
+from gpubench.analysis.health import is_healthy
+from gpubench.analysis.health import vitals_of as vitals_of_table
 from gpubench.devices.datasheets import DATASHEETS
 from gpubench.report.ci import as_github_benchmark
 from gpubench.report.health import health_page
 from gpubench.results import write_run
 from gpubench.results.format import case_facts
+from gpubench.results.table import read_table
 from gpubench.suite import expand
 from tests.runs import case, made_up
 
@@ -36,6 +39,10 @@ def examined(name=H100, units=132, card=(), conditions=(), rates=(), changes=())
         fields = facts | {"layer": entry.layer, "conditions": CONDITIONS | dict(conditions), "examination": found}
         cases.append(case(0, ms, **fields | dict(changes).get(entry.layer, {})))
     return made_up(0, cases, name, {"units": units, "architecture": "sm_90"})
+
+
+def vitals_of(run):
+    return vitals_of_table(read_table(run))
 
 
 def faults(run):
@@ -95,7 +102,7 @@ def test_an_unknown_card_is_held_only_to_its_drivers_figures():
 
 def test_a_stored_result_is_reported_as_health_and_compared_as_any_other(cli):
     write_run(examined(), Path("a.json"))
-    write_run(examined(card={"link_width": 8}, rates={"to-device": 25}).model_copy(update={"id": "b"}), Path("b.json"))
+    write_run(structs.replace(examined(card={"link_width": 8}, rates={"to-device": 25}), id="b"), Path("b.json"))
     assert "UNHEALTHY" in cli("report", "b.json").stdout.splitlines()[1]
     rows = json.loads(cli("compare", "a.json", "b.json", "--format", "json").stdout)
     assert [row["layer"] for row in rows if row["verdict"] == "slower"] == ["to-device"]

@@ -100,7 +100,7 @@ def test_a_machine_that_has_had_spikes_needs_more_measurements_and_one_normal_ti
 
 def test_disturbed_runs_are_no_part_of_the_noise_and_fail_only_when_they_last():
     history, flags = [1.0, 1.25] * 10, [False, True] * 10
-    assert judge([*history, 1], [1.15, 1.15]).verdict == "same"
+    assert judge([*history, 1], [1.15, 1.15]).is_blind
     assert judge([*history, 1], [1.15, 1.15], disturbed=[*flags, False, False, False]).verdict == "regression"
     verdicts = [judge(noisy(20), [2] * count, disturbed=[False] * 20 + [True] * count) for count in (2, 5)]
     assert [one.verdict for one in verdicts] == ["inconclusive", "regression"] and "throttled" in verdicts[0].reason

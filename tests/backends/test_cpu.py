@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from gpubench.backends import kernel_for, load_backend
 from gpubench.backends.cpu.slices import sliced
@@ -67,7 +68,7 @@ def test_each_convolution_kernel_is_right_however_its_work_is_cut(cpu, name, thr
     monkeypatch.setattr("gpubench.backends.cpu.tasks._GRAIN", 1)
     op, chosen = CHOICES[name]
     for case, kind in zip(cases(op), chosen.split(), strict=True):
-        kernel = kernel_for("cpu", case, cpu.info.model_copy(update={"units": threads}))
+        kernel = kernel_for("cpu", case, structs.replace(cpu.info, units=threads))
         assert type(getattr(kernel, "mirror", kernel)).__name__ == f"{kind}Kernel"
         for given in ({}, {"z": 1}) if kind != "Product" else ({},):
             assert_right(cpu, kernel, kernel.default_tile(given))
@@ -105,7 +106,7 @@ def test_any_shape_is_right_at_its_default_tile_and_a_random_one(cpu, op, monkey
 def test_splits_of_the_depth_and_a_packed_left_operand_are_right(cpu, threads):
     conv = Conv(input=image(6, 20, 21), batch=32, filters=18, kernel=3, padding=1, groups=2, relu=True)
     for case in [*cases(conv), Case(Matmul(m=9, n=17, k=9001, count=2), "forward")]:
-        kernel = kernel_for("cpu", case, cpu.info.model_copy(update={"units": threads}))
+        kernel = kernel_for("cpu", case, structs.replace(cpu.info, units=threads))
         assert_right(cpu, kernel, kernel.default_tile({"tasks": 8}))
 
 

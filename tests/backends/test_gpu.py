@@ -1,6 +1,7 @@
 from importlib.util import find_spec
 
 import pytest
+from msgspec import structs
 
 from gpubench.backends import default_backends, kernel_for, load_backend
 from gpubench.devices import DeviceInfo
@@ -115,7 +116,7 @@ def test_the_alexnet_suites_tiles_run_as_given(gpu, backend, pass_, x, y, z):
 def test_split_k_is_right_in_every_pass(gpu, backend, dtype):
     op = Conv(input=image(96, 7, 6), batch=32, filters=128, kernel=3, stride=2, padding=1, relu=True)
     for case in cases(op, dtype):
-        kernel = kernel_for(backend, case, gpu.info.model_copy(update={"units": 100}))
+        kernel = kernel_for(backend, case, structs.replace(gpu.info, units=100))
         if reason := kernel.unsupported():
             pytest.skip(reason)
         tile = kernel.default_tile({"waves": 4})

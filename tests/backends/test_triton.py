@@ -4,6 +4,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from gpubench.backends import kernel_for
 from gpubench.backends.kernel import Declined
@@ -104,7 +105,7 @@ def test_a_users_triton_kernel_is_tuned_checked_and_timed_in_a_graph(cli):
 
 @pytest.mark.parametrize(("sm", "joins"), [(89, False), (90, True), (100, True)])
 def test_it_joins_a_run_unasked_from_hopper_on(sm, joins):
-    assert backends()["triton"].joins(device(90).model_copy(update={"architecture": f"sm_{sm}"})) == joins
+    assert backends()["triton"].joins(structs.replace(device(90), architecture=f"sm_{sm}")) == joins
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_it_joins_a_run_unasked_from_hopper_on(sm, joins):
 )
 def test_it_stays_out_where_the_driver_cannot_load_its_code(monkeypatch, driver, assembler, runs):
     monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", lambda sm: SimpleNamespace(version=assembler))
-    hopper = device(90).model_copy(update={"driver": driver})
+    hopper = structs.replace(device(90), driver=driver)
     assert backends()["triton"].joins(hopper) == runs
     for name in ("matmul", "attention"):
         reason = kernel_for("triton", Case(LARGE[name], "forward", "bfloat16"), hopper).unsupported()
@@ -123,7 +124,7 @@ def test_it_stays_out_where_the_driver_cannot_load_its_code(monkeypatch, driver,
 @pytest.mark.gpu
 def test_a_users_triton_kernel_is_declined_where_the_driver_cannot_load_it(gpu, monkeypatch):
     monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", lambda sm: SimpleNamespace(version="13.4"))
-    monkeypatch.setattr("gpubench.devices.cuda.describe", lambda _: gpu.info.model_copy(update={"driver": "CUDA 12.8"}))
+    monkeypatch.setattr("gpubench.devices.cuda.describe", lambda _: structs.replace(gpu.info, driver="CUDA 12.8"))
     with pytest.raises(Declined, match="needs driver 580"):
         backends()["triton"].adapt(lambda buffers: print, {})
 

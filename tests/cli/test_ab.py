@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import typer
 
-from gpubench.analysis.paired import MOST_PAIRS, paired
+from gpubench.analysis.paired import THRESHOLD, is_settled, paired
+from gpubench.analysis.verdict import verdict as one_verdict
 from gpubench.cli.app import app
 from tests.conftest import ROOT
 
@@ -100,9 +101,9 @@ def test_the_documented_bisect_recipe_finds_the_commit(repository):
 def verdict(factor, noise, generator):
     """With one pair in twelve hit by a disturbance on either side."""
     ratios = []
-    while not ratios or (len(ratios) < MOST_PAIRS and not paired(ratios).is_settled):
+    while not is_settled(ratios, THRESHOLD):
         ratios.append(factor * np.exp(generator.normal(0, noise)) * generator.choice([1.5, 1 / 1.5, *[1] * 22]))
-    return paired(ratios).verdict
+    return one_verdict(paired(ratios), THRESHOLD)
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.04])

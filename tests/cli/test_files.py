@@ -14,11 +14,12 @@ import gpubench
 from gpubench.errors import InputError
 from gpubench.results import read_run
 from gpubench.results.destination import Content, require_room
+from gpubench.results.store import encoded
 from gpubench.runner import Progress
 from tests.runs import case, made_up, save
 
 QUICK = ("smoke", "--layer", "matmul", "--device", "cpu", "--no-tune")
-MINIFIED = made_up(0, [1]).model_dump_json(by_alias=True)
+MINIFIED = encoded(made_up(0, [1])).decode()
 
 
 @pytest.mark.parametrize(

@@ -107,12 +107,15 @@ def test_layers_that_are_no_chain_are_refused_before_any_work(cli):
     ],
 )
 def test_the_whole_step_is_checked_and_set_beside_its_parts(cli, network, device):
-    assert "sum of parts" in cli("run", network(), "--device", device, "--step", *QUICK, "--out", "r.json").stdout
+    shown = cli("run", network(), "--device", device, "--step", *QUICK, "--out", "r.json").stdout
+    assert "measured as one launch" in " ".join(shown.split())
     run = read_run("r.json")
-    assert len(run.steps) == len({case.backend for case in run.cases})
-    for step in run.steps:
+    own = [step for step in run.steps if step.backend != "best"]
+    assert [step.backend for step in own] == list(dict.fromkeys(case.backend for case in run.cases))
+    for step in own:
         parts = sum(case.repeat * case.median_ms for case in run.cases if case.backend == step.backend)
         assert (step.status, len(step.samples_ms), step.parts_ms) == ("ok", 3, pytest.approx(parts))
+        assert not step.own_buffers
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -133,11 +136,12 @@ def test_perplexity_is_the_dumps_own_without_padding(cli, device):
 
 def test_padded_and_bucketed_batches_are_reported_side_by_side(cli):
     from gpubench.report.variants import padding_frame
-    from gpubench.results import cases_frame
+    from gpubench.results.frames import with_rates
+    from gpubench.results.table import read_table
 
     assert "bucketed" in cli("run", tagger("buckets = [2, 8]"), "--device", "cpu", *QUICK, "--out", "r.json").stdout
     run = read_run("r.json")
-    padded, bucketed = padding_frame(cases_frame(run)).to_dict("records")
+    padded, bucketed = padding_frame(with_rates(read_table(run))).to_dict("records")
     assert (padded["tokens"], padded["padding"], bucketed["tokens"], bucketed["padding"]) == (
         16,
         0.5,
@@ -174,3 +178,46 @@ def test_pytorchs_joint_backward_pass_is_counted_once(cli):
     assert by["cpu", "gradient"]["vendor_ms"] + by["cpu", "coefficient"]["vendor_ms"] == pytest.approx(
         by["torch", "coefficient"]["median_ms"]
     )
+
+
+def transformer(top="model = true", repeat=3):
+    forward = f'repeat = {repeat}; passes = ["forward"]'
+    return suite(
+        f"{top}\nbatch = 2\ninput = {{ steps = 16, features = 64 }}",
+        f'name = "norm"; op = "rms_norm"; {forward}',
+        f'name = "attention"; op = "attention"; heads = 1; keys = 32; causal = true; {forward}',
+        f'name = "out"; op = "dense"; units = 64; bias = false; {forward}',
+        f'name = "residual"; op = "add"; {forward}',
+    )
+
+
+def test_a_models_step_is_measured_by_default_with_its_plugins_and_the_baseline(cli):
+    pytest.importorskip("torch")
+    Path("p.py").write_text(
+        "from gpubench import plugin\n@plugin.torch_kernel('add')\ndef mine(x, w):\n    return x + w\n"
+    )
+    options = "--device", "cpu", *QUICK, "--out", "r.json"
+    cli("run", transformer(), "--plugin", "p.py", "--backend", "torch", *options)
+    best, baseline = read_run("r.json").steps
+    assert (best.backend, best.status, sum(best.launches.values()), best.own_buffers) == ("best", "ok", 12, True)
+    assert (baseline.status, baseline.launches) == ("ok", {"torch": 12})
+    assert "cases sum to" in cli("run", transformer(), "--no-step", *options).stdout and not read_run("r.json").steps
+
+
+def test_a_kernel_that_goes_wrong_only_among_others_fails_the_step(cli):
+    Path("p.py").write_text(
+        "import numpy as np\nfrom gpubench import plugin\nbound = []\n@plugin.kernel('add', backend='cpu')\n"
+        "def latest(case, tile, buffers):\n    bound.append(buffers)\n"
+        "    return lambda stream: np.add(buffers['x'], buffers['w'] * (bound[-1] is buffers), out=buffers['y'])"
+    )
+    options = "--plugin", "p.py", "--kernel", "latest", "--layer", "residual", "--step", "--device", "cpu"
+    shown = " ".join(cli("run", transformer(), *options, *QUICK, code=1).stdout.split())
+    assert "Cases: 1 ok" in shown and "is wrong: residual forward cpu" in shown
+
+
+@pytest.mark.gpu
+@pytest.mark.every_gpu
+def test_a_small_transformers_step_is_one_graph(cli):
+    cli("run", transformer(), "--device", "cuda", "--dtype", "float16", *QUICK, "--out", "r.json")
+    (step,) = read_run("r.json").steps
+    assert (step.status, step.timing.method, sum(step.launches.values())) == ("ok", "graph", 12)

@@ -6,17 +6,19 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from msgspec import structs
 
+import gpubench
 from benchmarks.kills import PLUGIN
-from gpubench.cli.groups import ClusterFlags
-from gpubench.cli.night import Night
 from gpubench.cli.options import share
+from gpubench.errors import GpubenchError
 from gpubench.results import read_run, write_run
-from tests.conftest import ROOT
+from gpubench.tracking.night import Night
 from tests.runs import case, save
 
 
@@ -105,27 +107,27 @@ def test_compare_totals_only_what_every_side_shares(cli):
         Path("b.json"), 1, [2, 1, case(2, None, status="crashed", reason="fault")], "Card B", software={"driver": "590"}
     )
     shown = cli("compare", "a.json", "b.json").stdout
-    assert ["Card", "B", "float32", "2", "of", "3", "3.00", "3.00x", "2.00x"] in map(str.split, shown.splitlines())
+    assert ["Card", "B", "float32", "sum", "2", "of", "3", "3.00", "3.00x", "2.00x"] in map(
+        str.split, shown.splitlines()
+    )
     assert "crashed on Card B: fault" in shown and "590" in shown and max(map(len, shown.splitlines())) <= 80
 
 
 # The command, without its minute of waiting for a disturbance to pass.
-IMPATIENT = "from gpubench.cli import judging, main; judging._CONFIRMATION_S = 0; main()"
+IMPATIENT = "from gpubench.cli import main; from gpubench.tracking import judging; judging._CONFIRMATION_S = 0; main()"
 
 
-def test_the_nightly_script_confirms_a_slower_plugin_at_once_and_clears_a_fluke(cli, workdir):
+def test_a_night_confirms_a_slower_plugin_at_once_and_every_command_agrees(cli, workdir):
     Path("s.toml").write_text('[[layer]]\nop = "matmul"\nm = 8\nn = 8\nk = 8\n')
     shutil.copy(PLUGIN, "mine.py")
-    Path("gpubench").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -c "{IMPATIENT}" "$@"\n')
-    Path("gpubench").chmod(0o755)
     options = ["--device", "cpu", "--plugin", "mine.py", "--kernel", "faulty", "--no-tune", "--samples", "15"]
     cli("run", "s.toml", *options, "--out", "first.json")
     run = read_run("first.json")
     for year in range(2010, 2020):
         run.started = run.started.replace(year=year, day=1)
         write_run(run, Path(f"h/{year}.json"))
-    environment = os.environ | {"GPUBENCH": "./gpubench", "UNIT_S": "0.04"}
-    done = subprocess.run([ROOT / "scripts/nightly.sh", "s.toml", "h", "out", *options], env=environment, check=False)
+    command = [sys.executable, "-P", "-c", IMPATIENT, "nightly", "s.toml", "--history", "h", "--reports", "out"]
+    done = subprocess.run([*command, *options], env=os.environ | {"UNIT_S": "0.04"}, check=False)
     assert done.returncode == 1 and "measured again" in Path("out/summary.md").read_text()
     assert {path.name for path in Path("out").iterdir()} == {
         "summary.md",
@@ -135,9 +137,12 @@ def test_the_nightly_script_confirms_a_slower_plugin_at_once_and_clears_a_fluke(
         "benchmark.json",
     }
     (slow,) = Path("h").glob("*Z-*.json")
+    assert "The gate FAILS now" in Path("out/index.html").read_text() and "FAILS" in cli("history", "h").stdout
+    assert "1 regression" in cli("gate", slow, "--history", "h", code=1).stdout
+    cleared = cli("gate", slow, "--history", "h", "--confirm", "--plugin", "mine.py", "--threshold", "100%")
     assert (
-        "1 same"
-        in cli("gate", slow, "--history", "h", "--confirm", "--plugin", "mine.py", "--threshold", "300%").stdout
+        "Nothing fails" in cleared.stdout
+        and "Nothing fails" in cli("gate", slow, "--history", "h", "--threshold", "100%").stdout
     )
 
 
@@ -152,7 +157,7 @@ def test_a_night_on_all_devices_is_judged(cli):
     cli("nightly", *TINY, "--device", "all", CUDA_VISIBLE_DEVICES="")
     (first,) = Path("h").iterdir()
     run = read_run(first)
-    run.cases.append(run.cases[0].model_copy(update={"layer": "gone", "shape": {"m": 1}}))
+    run.cases.append(structs.replace(run.cases[0], layer="gone", shape={"m": 1}))
     write_run(run, first)
     cli("nightly", *TINY, "--device", "all", code=1, CUDA_VISIBLE_DEVICES="")
     assert [message.partition(":")[0] for message in failures()] == ["vanished"]
@@ -162,12 +167,62 @@ def test_a_night_that_could_not_be_kept_or_judged_fails(workdir, monkeypatch):
     def no_room(run, path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    keywords = {"device": "cpu", "layers": ["matmul"], "tune": False, "samples": 3}
+    def night(suite):
+        def measure(out):
+            return {"": gpubench.run(suite, device="cpu", layers=["matmul"], tune=False, samples=3, out=out)}
+
+        return Night(Path("h"), Path("out"), None, print, print).run(suite, measure, ())
+
     monkeypatch.setattr("gpubench.runner.recorder.write_run", no_room)
-    assert Night(Path("h"), Path("out"), 0.06).run("smoke", keywords, ClusterFlags()) == 3
-    assert "could not be saved" in failures()[0]
-    assert Night(Path("h"), Path("out"), 0.06).run("absent.toml", keywords, ClusterFlags()) == 2
+    assert night("smoke") == 3 and "could not be saved" in failures()[0]
+    assert night("absent.toml") == 2
     assert "absent.toml" in failures()[0] and "not judged" in Path("out/summary.md").read_text()
+
+
+def stored_night(outcomes_of, threshold=None):
+    return Night(Path("h"), Path("out"), threshold, print, print).run("net", outcomes_of, None)
+
+
+def made(day, cases=(1, 2), **changes):
+    return read_run(save(Path(f"h/{day}{changes.get('device', '')}.json"), day, list(cases), **changes))
+
+
+def test_last_nights_reports_are_withdrawn_when_a_night_starts_and_stay_so_for_a_lost_device(night):
+    assert stored_night(lambda out: {"a": made(10), "b": made(10, device="Card B")}) == 0
+    assert not failures() and Path("out/benchmark-b.json").exists()
+
+    def killed(out):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        stored_night(killed)
+    assert all("not judged" in path.read_text() for path in Path("out").iterdir()) and len(failures()) == 1
+    assert stored_night(lambda out: {"a": made(11), "b": GpubenchError("its worker was lost")}) == 1
+    assert all("not judged" in Path("out", name).read_text() for name in ("run-b.html", "index.html", "summary.md"))
+    assert "not judged" not in Path("out/run-a.html").read_text() and not Path("out/benchmark-b.json").exists()
+
+
+def test_overlapping_nights_are_both_judged_but_a_run_in_the_future_is_a_wrong_clock(night):
+    now = datetime.now(UTC)
+    earlier, later = (made(day, started=now - timedelta(seconds=ago)) for day, ago in ((10, 9), (11, 5)))
+    assert [stored_night(lambda out, run=run: {"": run}) for run in (later, earlier)] == [0, 0]
+    made(12, started=now + timedelta(days=2))
+    assert stored_night(lambda out: {"": later}) == 2 and "a clock is wrong" in failures()[0]
+
+
+def test_a_nights_threshold_is_kept_with_it(night, cli):
+    made(10, [1.05, 2])
+    assert stored_night(lambda out: {"": made(11, [1.05, 2])}, threshold=0.02) == 1
+    cli("gate", "h/11.json", "--history", "h", code=1)
+    assert "FAILS" in cli("history", "h").stdout
+
+
+def test_the_printed_accept_command_works_for_a_folder_that_starts_with_a_dash(night, cli):
+    night([2, 2]), night([2, 2], 1)
+    Path("h").rename("-h")
+    command = cli("gate", "./-h/11.json", "--history", "./-h", code=1).stdout.splitlines()[-1].split()
+    cli(*command[1:])
+    cli("gate", "./-h/11.json", "--history", "./-h")
 
 
 def test_compare_can_fail_a_slower_or_wrong_case(cli):

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from gpubench.results import write_run
 from tests.runs import made_up, save
@@ -43,7 +44,7 @@ def test_a_few_like_devices_are_compared_in_full_and_the_slow_one_is_named(cli):
 def test_one_model_in_two_sizes_is_two_kinds(cli):
     for units in (1, 2):
         run = made_up(units, [8 / units] * 3)
-        run.device = run.device.model_copy(update={"units": units})
+        run.device = structs.replace(run.device, units=units)
         write_run(run, Path(f"{units}.json"))
     assert "outlier" not in cli("compare", "1.json", "2.json").stdout
 

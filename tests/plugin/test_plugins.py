@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpubench.results import read_run
-from gpubench.results.table import Key, rows_of
+from gpubench.results.table import read_table
 from tests.conftest import ROOT
 
 HEAD = "import numpy as np\nfrom gpubench import plugin\n"
@@ -56,11 +56,7 @@ def test_constant_inputs_and_an_inexact_algorithm_are_recorded_and_the_first_is_
     plain, declared = (run.cases[0] for run in runs)
     assert (plain.constant, plain.check.inexact, declared.constant, declared.check.inexact) == ([], False, ["w"], True)
     assert "w prepared once" in shown and "inexact algorithm" in shown
-    assert (
-        Key.of(plain).kernel == "mine"
-        and Key.of(plain) != Key.of(declared)
-        and Key.of(declared) in {row.key for row in rows_of(runs[1])}
-    )
+    assert plain.kernel == declared.kernel and len(set(read_table(*runs).query("kernel == 'mine'")["job"])) == 2
 
 
 @pytest.mark.parametrize(("write", "code"), [("= row", 0), ("+= row", 1)])

@@ -8,7 +8,8 @@ import pytest
 
 from gpubench.analysis.causes import causes_of
 from gpubench.report.sweeps import sweeps_of
-from gpubench.results import cases_frame
+from gpubench.results.frames import load_results, with_rates
+from gpubench.results.table import read_table, rows_in
 from tests.conftest import public
 from tests.runs import case, made_up, save
 
@@ -33,7 +34,7 @@ def test_a_long_report_leads_with_its_total_and_costliest_cases_and_full_gives_t
         [case(index, 1.0 + index, layer=f"a_rather_long_name_of_a_layer_{index}") for index in range(500)],
     )
     lines = cli("report", "r.json").stdout.splitlines()
-    assert lines[1].startswith("One step takes 125 s") and len(lines) < 70
+    assert lines[1].startswith("One step's cases sum to 125 s") and len(lines) < 70
     assert next(line for line in lines[3:] if "a_rather" in line).startswith("a_rather_long_name_of_a_layer_499 ")
     assert cli("report", "r.json", "--full").stdout.count("\na_rather_long") >= 500
 
@@ -104,12 +105,12 @@ def test_many_devices_get_a_row_a_dtype_whose_step_and_speed_up_are_of_one_set(c
 
 
 def test_the_share_of_the_datasheet_needs_the_exact_model():
-    shares = [cases_frame(made_up(0, [case(0, 0.1)], name))["of_datasheet"][0] for name in (H100, "NVIDIA H100")]
+    shares = [load_results(made_up(0, [case(0, 0.1)], name))["of_datasheet"][0] for name in (H100, "NVIDIA H100")]
     assert shares[0] == pytest.approx(10 / 66.9) and pd.isna(shares[1])
 
 
 def test_a_wild_spread_is_noisy_however_few_the_samples():
-    frame = cases_frame(made_up(0, [case(0, 1.0, samples_ms=[0.9, 1.0, 95.0]), case(1, 1.0)]))
+    frame = load_results(made_up(0, [case(0, 1.0, samples_ms=[0.9, 1.0, 95.0]), case(1, 1.0)]))
     assert frame["flags"].tolist() == [["noisy"], []]
 
 
@@ -129,7 +130,7 @@ def test_a_wild_spread_is_noisy_however_few_the_samples():
 )
 def test_profile_names_the_likely_cause(changes, cause):
     run = made_up(0, [case(0, 1.0, **{"usage": USAGE} | changes)], hardware={"units": 100})
-    assert [one.name for one in causes_of(run.cases[0], run)] == [cause]
+    assert [one.name for one in causes_of(*rows_in(with_rates(read_table(run))))] == [cause]
 
 
 def test_the_four_slow_cards_of_a_real_fleet_are_named_with_their_causes(cli):
@@ -155,7 +156,7 @@ def test_the_four_slow_cards_of_a_real_fleet_are_named_with_their_causes(cli):
     ("table", "finding"),
     [
         ("hardware/published_attention.csv", "B200, is"),
-        ("hardware/published_gemm.csv", "NVIDIA B200 float8_e4m3 60 of 60"),
+        ("hardware/published_gemm.csv", "NVIDIA B200 float8_e4m3 sum 60 of 60"),
         ("deepbench/results_train_conv.csv", "NV_V100 is the fastest in float32"),
     ],
 )
@@ -190,8 +191,8 @@ def swept(index, batch, ms, **changes):
 
 def test_a_point_of_a_sweep_that_lacks_a_layer_has_no_time(cli):
     too_large = swept(1, 4096, None, status="skipped", reason="too large")
-    frame = cases_frame(made_up(0, [swept(0, 8, 1.0), swept(1, 8, 2.0), swept(0, 4096, 5.0), too_large]))
-    (sweep,) = sweeps_of(frame.assign(line="cupy", ms=frame["median_ms"]))
+    frame = read_table(made_up(0, [swept(0, 8, 1.0), swept(1, 8, 2.0), swept(0, 4096, 5.0), too_large]))
+    (sweep,) = sweeps_of(frame, frame["backend"])
     assert sweep.ms["cupy"].fillna(0).tolist() == [3.0, 0]
 
 
@@ -205,4 +206,6 @@ def test_a_compared_sweep_keeps_a_plugins_time_apart_from_the_built_in_kernels(c
 
 def test_a_kernel_far_under_the_copy_rate_is_not_held_by_bandwidth():
     run = made_up(0, [case(0, 1.0, flops=0, bytes=10**7)])
-    assert [cause[:2] for cause in causes_of(run.cases[0], run)] == [("nothing that stands out", "1% of the copy rate")]
+    assert [cause[:2] for cause in causes_of(*rows_in(with_rates(read_table(run))))] == [
+        ("nothing that stands out", "1% of the copy rate")
+    ]

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gpubench.analysis.comparison import compare_sides
-from gpubench.analysis.sides import load_sides
+from gpubench.analysis.sides import read_timed
+from gpubench.analysis.trends import trends
 from gpubench.report import render
-from gpubench.report.compare import comparison_page
+from gpubench.report.comparing import Question, page_of_table
 from gpubench.report.history import history_page
 from gpubench.report.run import run_page
 from gpubench.results.table import read_table
@@ -82,8 +82,8 @@ def test_a_page_draws_its_charts_offline_and_sorts_its_tables(browser, workdir, 
     files = [save(Path(f"h/{day}.json"), day, CASES, NAME) for day in range(3)]
     page = {
         "run": lambda: None,
-        "compare": lambda: comparison_page(compare_sides(load_sides(files[:2], pytest.fail), False, 0.03)),
-        "history": lambda: history_page(read_table(Path("h"), pytest.fail), []),
+        "compare": lambda: page_of_table(read_timed(files[:2], pytest.fail), Question()),
+        "history": lambda: history_page(*trends(read_table(Path("h"), skipped=pytest.fail), [], 0.03)),
     }[kind]()
     (workdir / "page.html").write_text(text("html", page), "utf-8")
     tab, problems = browser.new_page(offline=True, viewport={"width": 1300, "height": 2000}), []

@@ -16,12 +16,12 @@ LEFT_OUT = {"what": ["MatMulInteger"], "flops_share": 0.95, "bytes_share": 0.5, 
 
 def totals(cli, cases, **suite):
     save(Path("r.json"), 0, cases, suite={"name": "net", "layers": LAYERS} | suite)
-    lines = cli("report", "r.json").stdout.split("totals in ms")[1].splitlines()
+    lines = cli("report", "r.json").stdout.split("cases, in ms")[1].splitlines()
     return lines[1].split(), lines[3].split()
 
 
 def test_a_selection_is_called_that_and_has_no_rate(cli):
-    assert totals(cli, [1.0, 3.0]) == (["backend", "forward", "step", "samples/s"], ["cupy", "4.00", "4.00", "2,000"])
+    assert totals(cli, [1.0, 3.0]) == (["backend", "forward", "sum", "samples/s"], ["cupy", "4.00", "4.00", "2,000"])
     assert totals(cli, [1.0]) == (
         ["backend", "forward", "selection", "cases"],
         ["cupy", "1.00", "1.00", "1", "of", "2"],
@@ -33,12 +33,12 @@ def test_tokens_a_second_come_from_the_whole_step(cli):
         case(index, ms, tokens=8 * steps, shape={"input": {"steps": steps}})
         for index, (ms, steps) in enumerate([(1, 10), (3, 1)])
     ]
-    assert totals(cli, cases) == (["backend", "forward", "step", "tokens/s"], ["cupy", "4.00", "4.00", "20,000"])
+    assert totals(cli, cases) == (["backend", "forward", "sum", "tokens/s"], ["cupy", "4.00", "4.00", "20,000"])
 
 
 @pytest.mark.parametrize("format_", ["table", "markdown", "html", "csv", "json", "junit", "github-benchmark"])
 def test_products_that_were_left_out_stand_in_every_format_and_take_the_rate_away(cli, format_):
-    assert totals(cli, [1.0, 3.0], left_out=LEFT_OUT)[0] == ["backend", "forward", "step"]
+    assert totals(cli, [1.0, 3.0], left_out=LEFT_OUT)[0] == ["backend", "forward", "sum"]
     for command in (("report", "r.json"), *[("compare", "r.json", "r.json")] * (format_ in ("table", "csv"))):
         assert "95.0% of the model" in " ".join(cli(*command, "--format", format_).stdout.split())
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from benchmarks.virtual import VirtualClock, VirtualCompilers
 from gpubench.backends import Kernel
@@ -29,7 +30,7 @@ class Model:
 
     def __init__(self, ms=lambda job, n: 1 + abs(n - 7) / 10, tiles=100, noise=0.0, seed=0, kind="cuda", cores=4):
         self.ms, self.tiles, self.noise, self.random, self.cores = ms, tiles, noise, random.Random(seed), cores
-        self.info, self.suggested, self.slice = GPU.model_copy(update={"kind": kind}), {}, None
+        self.info, self.suggested, self.slice = structs.replace(GPU, kind=kind), {}, None
         self.versions, self.compile_s, self.trial_s = {}, 0.0, 1.0
 
     def run(self, *jobs, **effort):

@@ -99,8 +99,16 @@ def _remember(tuning: Tuning, tile: Tile, outcome: Measured, lab: Lab) -> None:
     trials = tuning.most if tuning.plan.is_vendor else lab.effort.trials
     is_whole = tuning.plan.is_vendor or len(tuning.trials) >= trials or tuning.has_tried_all
     seconds = None if is_whole else max(tuning.allowed_s, (earlier and earlier.seconds) or 0)
-    figures = {"baseline": outcome.baseline, "median_ms": outcome.median_ms}
-    tuning.cache.conclude(Conclusion(space=tuning.space, trials=trials, seconds=seconds, tile=tile, **figures))
+    tuning.cache.conclude(
+        Conclusion(
+            space=tuning.space,
+            trials=trials,
+            seconds=seconds,
+            tile=tile,
+            baseline=outcome.baseline,
+            median_ms=outcome.median_ms,
+        )
+    )
 
 
 def _annotated(tuning: Tuning, job_result: JobResult, lab: Lab) -> JobResult:

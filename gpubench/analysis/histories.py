@@ -1,0 +1,69 @@
+"""Which runs are one history, and each case's series of times in it."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from gpubench.analysis.judgement import LEAST_HISTORY
+
+# A host is told apart when its first runs differ from the others' by this much, and each of them by half as much.
+_LEAST_GAP = math.log(1.04)
+
+
+def series_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows whose times make histories, one a run and case. A case that was measured again has its last time."""
+    rows = table[table["median_ms"].notna() & ~table["too_low"]]
+    rows = rows.assign(
+        series=rows.groupby(["job", "work", "flush"], dropna=False).ngroup(), settled_ms=rows["median_ms"]
+    )
+    for index, again in rows.loc[rows["again"].astype(bool), "again"].items():
+        if times := [one.median_ms for one, too_low in again if one.median_ms and not too_low]:
+            rows.loc[index, "settled_ms"] = times[-1]
+    return rows.drop_duplicates(["number", "series"])
+
+
+def histories(table: pd.DataFrame, judged: int | None = None) -> pd.Series:
+    """Each row's history: its device and label, and its host too where hosts that share those differ in speed.
+
+    A host's name alone says nothing, since a CI runner has a new one every night. The times of the run that is being
+    `judged` have no say, or a regression could set its own host apart.
+    """
+    runs = table.drop_duplicates("number").set_index("number")
+    runs["host"] = runs["machine"] + runs["card"].mask(
+        runs.groupby("machine")["card"].transform("nunique") == 1, ""
+    ).map(lambda card: card and f" {card}")
+    names, known = runs["history"].copy(), runs[runs.index != judged]
+    for name, own in known.groupby("history"):
+        if own["host"].nunique() > 1 and own["host"].duplicated().any():
+            rows = table.loc[table["number"].isin(own.index) & ~table["too_low"], ["job", "number", "median_ms"]]
+            logs = np.log(rows["median_ms"])
+            levels = (logs - logs.groupby(rows["job"]).transform("median")).groupby(rows["number"]).median()
+            for host, leader in _set_apart(own.assign(level=levels).dropna(subset="level")).items():
+                names[(runs["history"] == name) & (runs["host"] == host)] = f"{name} on {leader}"
+    return table["number"].map(names)
+
+
+def _set_apart(runs: pd.DataFrame) -> dict[str, str]:
+    """The hosts that are unlike the history's first, each with the first host that it is like."""
+    is_recurring = runs["host"].duplicated(keep=False)
+    groups, leaders = {"": runs.loc[~is_recurring, "level"]}, {}
+    for host, own in runs[is_recurring].groupby("host", sort=False):
+        first = own["level"].head(LEAST_HISTORY)
+        # One that only follows the others may have come with a regression, so it needs a history of its own first.
+        older = {name: levels for name, levels in groups.items() if (levels.index < first.index[0]).any()}
+        took_turns = any(levels.index.max() > first.index[0] for levels in older.values())
+        may_part = took_turns or (
+            bool(older) and len(first) == LEAST_HISTORY and not own["header"].iloc[0].machine.label
+        )
+        leader = next((name for name, levels in older.items() if not _differs(first, levels)), str(host) * may_part)
+        groups[leader] = pd.concat([groups.get(leader), own["level"]]).sort_index()
+        leaders[str(host)] = leader
+    return {host: leader for host, leader in leaders.items() if leader}
+
+
+def _differs(own: pd.Series, others: pd.Series) -> bool:
+    """Each run is set against the others' nearest in time, so that a change which reached both does not count."""
+    gaps = own - others.rolling(3, min_periods=1, center=True).median().reindex(own.index, method="nearest")
+    gaps *= np.sign(gaps.median())
+    return bool(gaps.median() > _LEAST_GAP and gaps.min() > _LEAST_GAP / 2)

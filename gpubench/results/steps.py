@@ -1,0 +1,126 @@
+"""What a run's step is: for each case its fastest usable backend, times its weight. Every total reads this."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from gpubench.ops import OPS
+from gpubench.results.format import BEST, FAILED, JOINT, Run
+from gpubench.results.table import Row, header_of, rows_in
+from gpubench.units import listing, size_text
+
+
+def fastest(cases: pd.DataFrame, by: Sequence[str] = ("layer", "work")) -> pd.DataFrame:
+    """One row for each case, in their order: the fastest usable, or failing that the least doubtful."""
+    doubts = [
+        cases["median_ms"].isna(),
+        cases["status"] == "skipped",
+        cases["too_low"],
+        cases[JOINT],  # it would be counted beside another backend's half of the same work
+        cases["disturbed"],
+        cases["median_ms"],
+    ]
+    ranks = pd.concat(doubts, axis=1, ignore_index=True).reset_index(drop=True)
+    ranked = cases.assign(order=cases.groupby(list(by), sort=False).ngroup())
+    ranked = ranked.iloc[ranks.sort_values(list(ranks.columns), kind="stable").index]
+    return ranked.drop_duplicates("order").sort_values("order").drop(columns="order")
+
+
+def counted_in(cases: pd.DataFrame) -> pd.DataFrame:
+    """Those whose times a total may hold."""
+    return cases[cases["median_ms"].notna() & ~cases["too_low"]]
+
+
+@dataclass(frozen=True)
+class Total:
+    """One step of a run, on one backend or on the best for each case."""
+
+    backend: str
+    step: str
+    run: Run
+    cases: pd.DataFrame
+    whole: Row | None  # its row as one launch, if that was tried
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, (self.backend, self.step)))
+
+    @cached_property
+    def timed(self) -> pd.DataFrame:
+        timed = counted_in(self.cases)
+        return timed.assign(step_ms=timed["median_ms"] * timed["weight"])
+
+    @cached_property
+    def lacking(self) -> int:
+        """The passes of the suite's step that it has no row for, as --layer and --pass leave them out."""
+        layers = (layer for layer in self.run.suite.layers if not layer.get("aside"))
+        listed = {(layer.get("name"), name) for layer in layers for name in layer.get("passes", ())}
+        return len(listed - set(zip(self.cases["layer"], self.cases["pass"], strict=True)))
+
+    @property
+    def wanted(self) -> int:
+        return len(self.cases) + self.lacking
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.timed) == self.wanted and self.run.complete and not self.run.imported
+
+    @property
+    def sum_ms(self) -> float:
+        return float(self.timed["step_ms"].sum()) or math.nan
+
+    @property
+    def measured_ms(self) -> float | None:
+        is_timed = self.whole and not math.isnan(self.whole["median_ms"]) and not self.whole["too_low"]
+        return self.whole["median_ms"] if self.whole and is_timed else None
+
+    @cached_property
+    def misfit(self) -> str | None:
+        """Why the device could not hold the model itself, though it holds each case, if it could not."""
+        cases, memory_bytes = self.cases, self.run.device.memory_bytes
+        weights, is_gradient = cases["weight_bytes"] * cases["repeat"], cases["pass"] == "coefficient"
+        held = {"weights": weights[~is_gradient].sum()}
+        if held["weights"] <= memory_bytes:
+            held |= {"gradients": weights[is_gradient].sum(), "cache": (cases["cache_bytes"] * cases["repeat"]).sum()}
+        if not memory_bytes or sum(held.values()) <= memory_bytes:
+            return None
+        sizes = listing([f"{size_text(size)} of {what}" for what, size in held.items() if size])
+        return f"The model's {sizes} do not fit in this device's {size_text(memory_bytes)}"
+
+    @property
+    def unit(self) -> str:
+        has_images = any("channels" in shape.get("input", ()) for shape in self.cases["shape"])
+        return "images" if has_images else "tokens" if self.cases["tokens"].notna().any() else "samples"
+
+    @property
+    def has_a_rate(self) -> bool:
+        """A total that lacks a case or a product would make a rate look better than it is."""
+        left_out, has_failed = self.run.suite.left_out, self.whole and self.whole["status"] in FAILED
+        return self.is_whole and not (left_out and left_out.products) and not self.misfit and not has_failed
+
+    def rate(self, ms: float | None) -> float | None:
+        """Its images, tokens or samples a second, if it takes this long."""
+        batches = self.cases.loc[[not (op in OPS and OPS[op].stands_alone) for op in self.cases["op"]], "batch"]
+        if not (ms and self.has_a_rate and batches.nunique() == 1):
+            return None
+        return float(1e3 * (self.cases["tokens"].dropna() if self.unit == "tokens" else batches).iloc[0] / ms)
+
+
+def totals(table: pd.DataFrame) -> list[Total]:
+    """For each step of one run: the best of each case if several kernels ran, and then each kernel's own."""
+    found, run = [], header_of(table)
+    wholes = {(row["step"], row["backend"]): row for row in rows_in(table[table["is_step"]])}
+    for step, cases in table[table["in_step"]].groupby("step", sort=False):
+        own = {str(name): rows for name, rows in cases.groupby("implementation", sort=False)}
+        ran = {name: rows for name, rows in own.items() if rows["median_ms"].notna().any()}
+        lineups = ({BEST: fastest(cases)} if len(ran) > 1 else ran) | own
+        found += [Total(name, str(step), run, rows, wholes.get((step, name))) for name, rows in lineups.items()]
+    return found
+
+
+def leading(every: Sequence[Total]) -> list[Total]:
+    """The one total of each step."""
+    return [total for at, total in enumerate(every) if not at or every[at - 1].step != total.step]
