@@ -17,9 +17,10 @@ GPU_RUN  := $(if $(CUDA),,$(wildcard $(SIMGPU)))
 GPU_DEPS := $(VENV)/.$(or $(CUDA),cuda13) $(VENV)/.sass $(VENV)/.triton
 # The releases of PyTorch that are built for each extra's CUDA.
 TORCH    ?= $(if $(filter cuda12,$(CUDA)),"torch<2.11","torch>=2.11")
+SKIPPED  := $(VENV)/skipped-without-torch.txt
 PYTEST   := $(BIN)/python -m pytest -q
 
-.PHONY: run test test-gpu lint bench nightly ab gpu-check clean
+.PHONY: run test test-torch test-gpu lint bench nightly ab gpu-check clean
 .NOTPARALLEL:
 
 run: $(VENV)/.$(or $(CUDA),base)
@@ -27,12 +28,18 @@ run: $(VENV)/.$(or $(CUDA),base)
 
 # Linux has the CUDA compilers as wheels, so the kernels are compiled there even without a GPU.
 test: $(VENV)/.test $(if $(filter Linux,$(shell uname -s)),$(GPU_DEPS))
-	$(PYTEST) -n auto --maxprocesses 8 -m "not gpu" $(ARGS)
+	$(PYTEST) -n auto --maxprocesses 8 -m "not gpu" --list-torch $(SKIPPED) $(ARGS)
 ifeq ($(CUDA)$(GPU_RUN),)
 	@echo "Skipping the gpu tests: there is no NVIDIA GPU, and no simulator at SIMGPU=$(SIMGPU)."
 else
 	@$(MAKE) --no-print-directory test-gpu
 endif
+
+# Once PyTorch has been installed: the tests that `make test` skipped without it.
+test-torch:
+	$(BIN)/python -c "import torch"
+	test -s $(SKIPPED)
+	$(PYTEST) -n auto --maxprocesses 8 -m "not gpu" @$(SKIPPED) $(ARGS)
 
 # The simulator is an A100 unless it is told otherwise. The tests marked every_gpu run on its other models too.
 test-gpu: $(VENV)/.test $(GPU_DEPS)
@@ -63,7 +70,7 @@ nightly: $(VENV)/.$(or $(CUDA),base)
 ab: $(VENV)/.$(or $(CUDA),base)
 	$(BIN)/gpubench ab "$(SUITE)" $(ARGS)
 
-# Installs nothing. STEPS chooses among: doctor tests run tensor-cores pytorch health energy ncu sanitizer
+# Installs nothing. STEPS chooses among: doctor health race run tests race-rest tensor-cores pytorch energy ncu sanitizer
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(STEPS) --suite $(SUITE) \
 		$(if $(wildcard $(BENCH)/.ready),--torch-python $(BENCH)/bin/python) $(ARGS)

@@ -26,6 +26,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail the gpu tests rather than skip them without a GPU"
     )
+    parser.addoption(
+        "--list-torch", type=Path, help="write to this file the tests that were skipped for lack of PyTorch"
+    )
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if listing := config.getoption("--list-torch"):
+        skipped = terminalreporter.stats.get("skipped", ())
+        names = {report.nodeid for report in skipped if "torch" in report.longrepr[2].lower()}
+        listing.write_text("".join(f"{name}\n" for name in sorted(names)))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,16 @@ from gpubench import load_suite
 from gpubench.cli.app import app
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def needs_torch(script):
+    return "import torch" in script
 
 
 @each_page
@@ -32,7 +37,8 @@ def test_its_examples_run(page, workdir):
     for text in blocks(page, "toml"):
         Path("example.toml").write_text(text)
         assert load_suite("example.toml").layers
-    for text in blocks(page, "python"):
+    scripts = blocks(page, "python")
+    for text in (text for text in scripts if find_spec("torch") or not needs_torch(text)):
         Path("example.py").write_text(text)
         subprocess.run([sys.executable, "example.py"], env=environment, check=True)
     for command, shown in re.findall(
@@ -42,6 +48,8 @@ def test_its_examples_run(page, workdir):
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
         if "results/examples" in command:
             assert {*shown.splitlines()} - {"..."} <= {line.rstrip() for line in done.stdout.splitlines()}, command
+    if any(map(needs_torch, scripts)):
+        pytest.importorskip("torch")
 
 
 @each_page
@@ -50,7 +58,9 @@ def test_commands_that_need_other_machines_have_real_options(page):
     for name, rest in re.findall(
         r"(?:^ {4}|`)(?:srun .* )?gpubench ([a-z]+) ([^`\n]*)", page.read_text(), re.MULTILINE
     ):
-        known = {flag for parameter in commands[name].params for flag in parameter.opts} | {"--help"}
+        known = {
+            flag for parameter in commands[name].params for flag in (*parameter.opts, *parameter.secondary_opts)
+        } | {"--help"}
         assert {word for word in shlex.split(rest) if word.startswith("--")} <= known, f"{name} {rest}"
 
 

@@ -42,7 +42,9 @@ def gate_ruling(group: str, findings: pd.DataFrame, is_complete: bool) -> Ruling
         )
         for name, row in zip(case_names(findings), rows_in(findings), strict=True)
     ]
-    return ruling(each + unfinished(group, is_complete), 0 if findings["is_young"].any() else MachineError.exit_code)
+    found = ruling(each + unfinished(group, is_complete), 0 if findings["is_young"].any() else MachineError.exit_code)
+    is_waiting = not found.exit_code and findings["suspect"].any()
+    return found._replace(word="has a slowdown to confirm") if is_waiting else found
 
 
 def _argument(path: object) -> str:

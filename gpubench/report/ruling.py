@@ -71,7 +71,7 @@ def ruling(
         headline = Cell(f"Not judged: {len(lacking)} of {cases} could not be compared: {named(lacking)}.", "bad")
         return Ruling("has not judged every case", unjudged_code, headline, outcomes)
     if not (judged := sum(one.judged for one in findings)):
-        text = f"Not judged: none of {cases} could be compared."
+        text = "Not judged: no case could be compared."
         outcomes += [CiCase(one.group, "judged", "failure", text) for one in findings[:1] if unjudged_code]
         return Ruling("has judged nothing", unjudged_code, Cell(text, "warn"), outcomes)
     unsettled = [one for one in findings if one.verdict not in (*_PASSING, "skipped")]
