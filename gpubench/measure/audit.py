@@ -1,8 +1,8 @@
 """Every check of one tile, in order. The launch that is timed is the launch that is checked.
 
-It is bound on other inputs than it is timed on: on integers, which is the exact check, or else on zeros. After the
-timing it is launched again and again, and then on each set of the op's hard data, always with its inputs changed in
-place and its outputs poisoned.
+It is bound on other inputs than it is timed on: on integers, which is the exact check, or else on zeros or on rows that
+repeat differently. After the timing it is launched again and again, and then on each set of the op's hard data, always
+with its inputs changed in place and its outputs poisoned.
 """
 
 import time
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from gpubench.backends import Kernel, Tile
 from gpubench.measure.bench import Bench, BoundTile
 from gpubench.measure.check import Ruling, bounds_for
-from gpubench.measure.reference import INTEGER, SEEDED, Dataset
+from gpubench.measure.reference import INTEGER, REPEATING_SOONER, SEEDED, Dataset
 from gpubench.ops import Op
 from gpubench.ops.bounds import Bounds
 
@@ -67,7 +67,7 @@ def verify(bench: Bench, tile: Tile, label: str = "check") -> Checked:
 class Audit:
     """Binds the tile, and leaves it on the seeded data, ready to be timed."""
 
-    def __init__(self, bench: Bench, tile: Tile) -> None:
+    def __init__(self, bench: Bench, tile: Tile, is_timed: bool = False) -> None:
         self._bench, self._kernel, self._tile = bench, bench.kernel, tile
         self.failure: str | None = None
         self._exact, self._metrics = "none", dict[str, float]()
@@ -77,14 +77,20 @@ class Audit:
         self._verdict: Ruling | None = None
         # Where launches are dear, the checks that take many of them run on a small case of the same kind.
         self.miniature = self._kernel.miniature()
+        # There the reference is dear too, so rows repeat. It is bound and checked on data with another period first,
+        # which tells apart the rows that are alike when it is timed.
+        self.seeded = bench.reference.quickest if is_timed and self.miniature and not self._inexact else SEEDED
 
-        constant = bool(self._kernel.constant)
-        if bench.case.op.is_exact:
-            self.bound = bench.bind(tile, INTEGER, blind=constant)
+        constant, is_exact = bool(self._kernel.constant), bench.case.op.is_exact
+        if is_exact or self.seeded != SEEDED:
+            self.bound = bench.bind(tile, INTEGER if is_exact else REPEATING_SOONER, blind=constant)
             if constant or self.bound.timer.method == "graph":
                 bench.launch(self.bound)
-            self._check_exact()
-            self.bound = self._moved_to(SEEDED, self.bound)
+            if is_exact:
+                self._check_exact()
+            else:
+                self._check(REPEATING_SOONER, self.bound, self._bounds)
+            self.bound = self._moved_to(self.seeded, self.bound)
         else:
             self.bound = bench.bind(tile, blind=True)
 
@@ -142,7 +148,7 @@ class Audit:
             if bench.case.pass_ == "forward" and type(op).metrics is not Op.metrics:
                 self._metrics = op.metrics(bench.reference.inputs(SEEDED), bench.outputs())
         if verdict.failure and not self.failure:
-            self._fail(f"{when or f'on {SEEDED.name}, '}{verdict.failure}", self.bound)
+            self._fail(f"{when or f'on {self.seeded.name}, '}{verdict.failure}", self.bound)
 
     def _repeat(self) -> None:
         rule, began = _REPEATS[self._kernel.name == "builtin"], time.perf_counter()
@@ -162,9 +168,12 @@ class Audit:
             dataset = replace(dataset, is_exact=False)
         bound = self._moved_to(dataset, self.bound)
         self._bench.launch(bound)
+        self._check(dataset, bound, bounds)
+        return not self.failure
+
+    def _check(self, dataset: Dataset, bound: BoundTile, bounds: Bounds) -> None:
         if failure := self._bench.inspect(bound, bounds, for_later_runs=True).failure:
             self._fail(f"on {dataset.name}, {failure}", bound)
-        return not failure
 
     def _fail(self, failure: str, bound: BoundTile) -> None:
         advice = self._advice(bound) if self._bench.loaded else None

@@ -12,6 +12,8 @@ from gpubench.measure.timing import Timer, measure
 
 _LONG_ENOUGH_MS = {"cuda": 2.0, "cpu": 20.0}
 _PATIENCE_S = 0.2
+# A GPU's clock takes time to rise.
+_BEST_OF = {"cuda": Stopping(2, 100, 0.5, precision=-1), "cpu": Stopping(2, 100, 0.25, precision=-1)}
 _FLOOR = Stopping(10, 50, seconds=0.1, precision=0.01)
 
 
@@ -22,7 +24,7 @@ def _best_ms(device: Device, launch: Launch, stopping: Stopping) -> float:
 
 
 def _rate(device: Device, probe: tuple[Launch, int]) -> float:
-    return probe[1] / _best_ms(device, probe[0], Stopping(2, 100, 0.5, precision=-1)) / 1e6
+    return probe[1] / _best_ms(device, probe[0], _BEST_OF[device.info.kind]) / 1e6
 
 
 def _long_enough(

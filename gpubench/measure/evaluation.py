@@ -81,7 +81,7 @@ def evaluate(case: Case, inputs: Arrays, precision: type[np.floating], with_magn
             part.magnitude(case.pass_, {n: v.copy() if n in case.updated else v for n, v in seen.items()}),
         ]
 
-    if not split or not axes:
+    if not split:
         return computed(op, {})
     totals: list[Arrays] = [{} for _ in precisions]
     lock = Lock()
@@ -108,7 +108,10 @@ def evaluate(case: Case, inputs: Arrays, precision: type[np.floating], with_magn
                 if name in axes:
                     total[name][along(name)] = found[name]
 
+    # BLAS's own threads would spin for 0.1 s afterwards, and slow whatever is timed next on a CPU.
     with _blas().limit(limits=1):
+        if not axes:
+            return computed(op, {})
         thread_map(work, chunks)
     return totals
 
@@ -130,7 +133,7 @@ def _chunks(case: Case, split: Split) -> list[slice]:
     shared, row = _sizes(case, split)
     is_last = any(0 < split.axes.get(name, 0) == len(tensor.shape) - 1 for name, tensor in case.tensors.items())
     # A chunk also pays for the tensors that all chunks share, so it takes enough rows to outweigh them.
-    budget = min(max(_CHUNK, shared), _LARGEST_CHUNK)
+    budget = max(_CHUNK, min(shared, _LARGEST_CHUNK, row * split.length // thread_count() + row))
     most = max(budget // row if row else split.length, _LEAST_RUN if is_last else 1)
     return spans(split.length, math.ceil(split.length / math.ceil(split.length / most)))
 

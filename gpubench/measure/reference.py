@@ -27,6 +27,8 @@ class Dataset:
 
 
 SEEDED, INTEGER = Dataset("seeded data"), Dataset("integer data", is_exact=True)
+# The first has the period of the hard data, and the second that of the integers.
+REPEATING, REPEATING_SOONER = Dataset("seeded data whose rows repeat"), Dataset("seeded data whose rows repeat sooner")
 _WORTH_KEEPING = 1 << 24  # elements of inputs that are only drawn. More would crowd out references, which are dearer
 
 
@@ -78,7 +80,12 @@ class Reference:
 
     def part(self, dataset: Dataset) -> Case:
         """The case whose rows the dataset repeats. The seeded data repeats none, and nor does a small case's."""
-        return self.case if dataset == SEEDED else self._periods[dataset != INTEGER]
+        return self.case if dataset == SEEDED else self._periods[dataset not in (INTEGER, REPEATING_SOONER)]
+
+    @property
+    def quickest(self) -> Dataset:
+        """Seeded data whose rows repeat, if the case is large enough to have any."""
+        return SEEDED if self.given or self.part(REPEATING) == self.case else REPEATING
 
     def _kept(self, what: Hashable, make: Callable[[], Kept]) -> Kept:
         """From the shelf, if an earlier visit to the case left it there."""
@@ -93,10 +100,10 @@ class Reference:
         hard = next((one for one in hard_sets if one.name == dataset.name), dataset.hard)
         make = partial(exact_inputs if dataset.is_exact else real_inputs, part, self.whole_layer, hard)
         with self._at_work():
-            if dataset != SEEDED:
+            if dataset not in (SEEDED, REPEATING):
                 return make()
             is_kept = self._earlier or sum(tensor.size for tensor in part.inputs.values()) <= _WORTH_KEEPING
-            return self.given or (self._kept("inputs", make) if is_kept else make())
+            return self.given or (self._kept((dataset, "inputs"), make) if is_kept else make())
 
     def data(self, dataset: Dataset) -> Data:
         """That of the dataset's `part`. Only the latest stays in memory, unless the shelf has room."""
@@ -123,10 +130,11 @@ class Reference:
         return self.data(SEEDED)
 
     def _computed(self, dataset: Dataset, inputs: Arrays) -> Data:
+        part = self.part(dataset)
         if dataset.is_exact:
-            return Data(inputs, exact_outputs(self.part(dataset), inputs), None)
-        if dataset != SEEDED:
-            return data_for(self.part(dataset), inputs)
+            return Data(inputs, exact_outputs(part, inputs), None)
+        if dataset not in (SEEDED, REPEATING):
+            return data_for(part, inputs)
         if self.given:
-            return chained_data(self.case, inputs)
-        return Data(inputs, *self._kept("outputs", lambda: data_for(self.case, inputs)[1:]))
+            return chained_data(part, inputs)
+        return Data(inputs, *self._kept((dataset, "outputs"), lambda: data_for(part, inputs)[1:]))

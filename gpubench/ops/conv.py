@@ -12,6 +12,7 @@ from pydantic import model_validator
 
 from gpubench.ops.fields import Count
 from gpubench.ops.inputs import Image
+from gpubench.ops.op import Split
 from gpubench.ops.weighted import Weighted
 from gpubench.ops.window import NO_PADDING, Padding, Pair, Slide, require_fit
 from gpubench.threads import spans
@@ -74,6 +75,11 @@ class Conv(Filtering):
         """Without the products with padding."""
         down, across = (slide.taps_inside for slide in self.slides)
         return 2 * self.batch * self.filters * self.weight_shape[1] * down * across
+
+    def other_splits(self, pass_: str) -> list[Split | None]:
+        if self.groups > 1:
+            return []
+        return [self.split_by("filters", lambda count: self.model_copy(update={"filters": count}))]
 
     def apply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         windows, weights = self._windows(self._padded(x)), self._by_group(w)

@@ -75,17 +75,24 @@ class AvgPool(Pool):
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
         source = inputs["x" if pass_ == "forward" else "dy"]
+        down, across = ([*filter(None, map(slide.overlap, range(slide.kernel)))] for slide in self.slides)
         counts = np.zeros(self.output_shape[1:], source.dtype)
         for _, _, outputs, _ in taps(*self.slides):
             counts[outputs] += 1
+        # A window's sum is one down the rows and then one across the columns.
+        by_row = np.zeros((len(source), *self.output_shape[:2], self.input.width), source.dtype)
         if pass_ == "forward":
             y = np.zeros((len(source), *self.output_shape), source.dtype)
-            for _, _, outputs, pixels in taps(*self.slides):
-                y[outputs] += source[pixels]
+            for outputs_down, rows in down:
+                by_row[:, :, outputs_down] += source[:, :, rows]
+            for outputs_across, columns in across:
+                y[..., outputs_across] += by_row[..., columns]
             return {"y": y / counts}
         shares, dx = source / counts, np.zeros((len(source), *self.input.shape), source.dtype)
-        for _, _, outputs, pixels in taps(*self.slides):
-            dx[pixels] += shares[outputs]
+        for outputs_across, columns in across:
+            by_row[..., columns] += shares[..., outputs_across]
+        for outputs_down, rows in down:
+            dx[:, :, rows] += by_row[:, :, outputs_down]
         return {"dx": dx}
 
 

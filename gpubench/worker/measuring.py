@@ -3,6 +3,7 @@
 import math
 import statistics
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gpubench.backends.kernel import Declined
@@ -14,6 +15,7 @@ from gpubench.measure.chain import Chain
 from gpubench.measure.dump import write_dump
 from gpubench.measure.energy import joules_per_launch
 from gpubench.measure.flags import timing_flags
+from gpubench.measure.reference import SEEDED, Dataset
 from gpubench.measure.stopping import LONG_TRIAL_S, RACE, RIVAL, TRIAL, WARM_UP_S
 from gpubench.measure.timing import measure
 from gpubench.results.format import Baseline, Check, Timing, Trial, Usage
@@ -43,15 +45,12 @@ def try_tile(workbench: Workbench, request: TryTile) -> Trial:
     except Exception as error:
         return Trial(tile=tile, status="compile_error", reason=f"{type(error).__name__}: {error}"[:2000])
     try:
-        bound, kernel = bench.bind(tile), bench.kernel
+        bound, kernel = bench.bind(tile, _screening_data(bench)), bench.kernel
     except Declined as reason:
         return Trial(tile=tile, status="invalid", reason=str(reason))
     # A built-in kernel compiles nothing in its first launch, so on a CPU a long one is as good as any other.
-    is_plain = kernel.name == "builtin" and not kernel.is_vendor and workbench.device.info.kind == "cpu"
-    if is_plain and bound.first_launch_s > LONG_TRIAL_S:
-        median_ms = 1e3 * bound.first_launch_s
-    else:
-        median_ms = measure([bound.timer], TRIAL)[0].median_ms
+    rule = replace(TRIAL, seconds=LONG_TRIAL_S - bound.first_launch_s) if _is_plain(bench) else TRIAL
+    median_ms = measure([bound.timer], rule)[0].median_ms if rule.seconds > 0 else 1e3 * bound.first_launch_s
     if bound.timer.method == "graph":  # its replays may have left the first launch's outputs untouched
         bench.launch(bound)
     rounds_more = kernel.inexact or kernel.is_vendor or (kernel.is_library and bench.case.precision.output.roundoff > 0)
@@ -60,9 +59,19 @@ def try_tile(workbench: Workbench, request: TryTile) -> Trial:
     return Trial(tile=tile, status="ok", median_ms=round(median_ms, 6))
 
 
+def _is_plain(bench: Bench) -> bool:
+    """Whether it is one of gpubench's own CPU kernels."""
+    return bench.kernel.name == "builtin" and not bench.kernel.is_vendor and bench.device.info.kind == "cpu"
+
+
+def _screening_data(bench: Bench) -> Dataset:
+    """On a CPU a reference costs more than all of a case's trials. The winner's audit does not rely on their checks."""
+    return bench.reference.quickest if _is_plain(bench) else SEEDED
+
+
 def race(workbench: Workbench, request: Race) -> list[float]:
     bench = workbench.bench(request.job)
-    bound = [bench.bind(tile) for tile in request.tiles]
+    bound = [bench.bind(tile, _screening_data(bench)) for tile in request.tiles]
     return [
         series.median_ms
         for series in measure(
@@ -100,12 +109,12 @@ def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
         return time_probe(workbench.device, kernel, request.sampling)
     workbench.end_screening(request.job.case)
     bench, device, label = workbench.bench(request.job), workbench.device, request.job.label
-    audit = Audit(bench, request.tile)
+    audit = Audit(bench, request.tile, is_timed=True)
     if audit.failure or not audit.miniature:  # where launches are dear, the timed ones are the first on this data
         audit.check_seeded(label)
     if audit.failure:
         return _failed(bench, audit.finish())
-    bound = [audit.bound, *([bench.bind(request.rival)] if request.rival is not None else [])]
+    bound = [audit.bound, *([bench.bind(request.rival, audit.seeded)] if request.rival is not None else [])]
     monitor = device.monitor()
     with device.named_range(f"{label} timing"):
         stopping = request.sampling.stopping(device.info.kind)

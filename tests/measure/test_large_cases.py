@@ -7,7 +7,7 @@ import pytest
 
 from gpubench.backends import kernel_for
 from gpubench.measure import data, layout
-from gpubench.measure.audit import verify
+from gpubench.measure.audit import Audit, verify
 from gpubench.measure.bench import Bench
 from gpubench.measure.evaluation import host_bytes
 from gpubench.measure.reference import INTEGER, SEEDED, Reference
@@ -30,7 +30,7 @@ from gpubench.ops import (
 )
 from gpubench.suite import Selection, expand, load_suite
 from tests.corpus.layers import WIDE
-from tests.measure.test_check import Planted
+from tests.measure.test_check import Planted, right
 from tests.shapes import assert_right, cases, image, sequences
 
 LONG = {
@@ -162,3 +162,32 @@ def test_the_estimate_covers_what_an_audit_takes(cpu, workdir):
 def test_a_model_is_not_too_large_for_a_host_of_four_cores_and_16_gb(monkeypatch, suite, dtype):
     monkeypatch.setattr("gpubench.measure.evaluation.thread_count", lambda: 4)
     assert max(host_bytes(entry.case) for entry in expand(load_suite(suite), Selection(dtypes=[dtype]))) < 8e9
+
+
+@pytest.mark.parametrize(("distance", "said"), [(0, None), (1019, "on seeded data whose"), (1021, "on integer data")])
+def test_a_case_that_is_timed_on_repeated_rows_still_tells_every_row_apart(cpu, workdir, distance, said):
+    def confuses_two_units(case, inputs, buffers):
+        buffers["y"][:] = inputs["x"].astype(float) @ inputs["w"].T
+        buffers["y"][:, -1] = buffers["y"][:, -1 - distance]
+
+    kernel = Planted(WIDE, cpu.info, confuses_two_units)
+    kernel.miniature = lambda: Planted(Case(LONG["units"], "forward"), cpu.info, right)
+    audit = Audit(Bench(cpu, kernel, Reference(WIDE)), {}, is_timed=True)
+    audit.check_seeded()
+    failure = audit.finish().verdict.failure
+    assert failure.startswith(said) if said else failure is None
+
+
+@pytest.mark.parametrize(("distance", "said"), [(0, None), (17, "rows repeat,"), (19, "rows repeat sooner,")])
+def test_so_does_an_op_with_no_exact_check(cpu, short_periods, distance, said):
+    def confuses_two_images(case, inputs, buffers):
+        inputs["x"][-1] = inputs["x"][-1 - distance]
+        right(case, inputs, buffers)
+
+    case = Case(LONG["pool"], "forward")
+    kernel = Planted(case, cpu.info, confuses_two_images)
+    kernel.miniature = lambda: Planted(case.with_batch(2), cpu.info, right)
+    audit = Audit(Bench(cpu, kernel, Reference(case)), {}, is_timed=True)
+    audit.check_seeded()
+    failure = audit.finish().verdict.failure
+    assert said in failure if said else failure is None

@@ -161,3 +161,11 @@ def test_a_slices_winner_that_loses_at_full_size_gives_way_to_the_baseline():
     (found,) = model.run(job())
     assert (found.tile, found.outcome.median_ms, found.outcome.baseline.gain) == ({"n": 1}, 1, 1)
     assert all(0 < trial.share < 0.5 for trial in found.trials)
+
+
+@pytest.mark.parametrize(("lead", "races", "winner"), [(0.99, 0, 1), (0.9, 1, 2)])
+def test_on_a_slice_only_a_clear_lead_over_the_baseline_is_raced(lead, races, winner):
+    model = Model(lambda one, n: lead if n == 2 else 1, tiles=2)
+    model.slice = {"m": 8}
+    (found,) = model.run(job())
+    assert (sum(isinstance(request, requests.Race) for request in model.asked), found.tile) == (races, {"n": winner})
