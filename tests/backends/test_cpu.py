@@ -1,5 +1,6 @@
 import ctypes
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -55,6 +56,14 @@ CHOICES = {
     ),
     "in-place": (Conv(input=image(41, 8, 12), batch=16, filters=12, kernel=1), "Product Direct Product"),
     "masked": (Conv(input=image(41, 8, 12), batch=16, filters=7, kernel=1, relu=True), "Product Direct Product"),
+    "depthwise-batch": (
+        Conv(input=image(16, 5, 19), batch=32, filters=16, kernel=3, stride=2, padding=1, groups=16, relu=True),
+        "Sliding Depthwise Depthwise",
+    ),
+    "deep": (
+        Conv(input=image(70, 7, 9), batch=3, filters=77, kernel=3, padding=1, relu=True),
+        "Indirect Product Product",
+    ),
     "upsampling": (
         ConvTranspose(input=image(16, 5, 6), batch=1, filters=16, kernel=4, stride=2, padding=1, groups=16),
         "Depthwise " * 3,
@@ -72,6 +81,34 @@ def test_each_convolution_kernel_is_right_however_its_work_is_cut(cpu, name, thr
         assert type(getattr(kernel, "mirror", kernel)).__name__ == f"{kind}Kernel"
         for given in ({}, {"z": 1}) if kind != "Product" else ({},):
             assert_right(cpu, kernel, kernel.default_tile(given))
+
+
+# Whole patches and rows in the padding, a batch that is cut, several chunks, strips of two widths, a long row.
+FORWARD_CORNERS = [
+    Conv(input=image(9, 2, 3), batch=2, filters=5, kernel=2, padding=((5, 0), (1, 20)), bias=False),
+    Conv(input=image(35, 5, 6), batch=37, filters=103, kernel=3, padding=2, dilation=2, relu=True),
+    Conv(input=image(268, 5, 7), batch=3, filters=38, kernel=1, groups=2),
+    Conv(input=image(5, 4, 150), batch=4, filters=10, kernel=(2, 5), stride=2, padding=2, groups=5),
+]
+
+
+@pytest.mark.parametrize("kind", ["indirect.IndirectKernel", "sliding.SlidingKernel"])
+@pytest.mark.parametrize("op", [*FORWARD_CORNERS, *(some(seed < 6, random_op(8 * seed)) for seed in range(80))])
+def test_the_forward_kernels_are_right_on_shapes_that_they_are_not_chosen_for(cpu, kind, op, monkeypatch):
+    """A miniature can be any such shape."""
+    monkeypatch.setattr("gpubench.backends.cpu.tasks._GRAIN", 1)
+    make = pkgutil.resolve_name(f"gpubench.backends.cpu.{kind}")
+    for threads, given in ((1, {}), (7, {"z": 1}), (3, {"z": 40})):
+        kernel = make(Case(op, "forward"), cpu.info.model_copy(update={"units": threads}))
+        assert_right(cpu, kernel, kernel.default_tile(given))
+
+
+def test_a_sliding_miniature_runs_the_code_of_its_case(cpu):
+    op = Conv(input=image(3, 227, 227), batch=32, filters=96, kernel=11, stride=4)
+    kernel = kernel_for("cpu", Case(op, "forward"), cpu.info)
+    small, tile = kernel.miniature(), kernel.default_tile({})
+    assert small.case.bytes < kernel.case.bytes / 10 and assert_right(cpu, small, tile).hard_data
+    assert not kernel.builds(tile)
 
 
 def test_a_slice_has_the_tiles_of_its_case(cpu):
@@ -129,7 +166,7 @@ from tests.shapes import AWKWARD, assert_right, cases
 cpu = open_device("cpu")
 names = "conv-stem", "conv-batch-7", "depthwise-halved", "decode-nt", "decode-nn", "avg-whole-3", "max-batch-1"
 lstm = OPS["lstm"](input=Sequences(steps=3, features=5), batch=4, units=9)
-for op in (*map(AWKWARD.get, names), CHOICES["lanes"][0], lstm):
+for op in (*map(AWKWARD.get, names), *(CHOICES[name][0] for name in ("lanes", "deep")), lstm):
     for kernel in (kernel_for("cpu", case, cpu.info) for case in cases(op)):
         assert not kernel.impossible(tile := kernel.default_tile({}))
         assert_right(cpu, kernel, tile)

@@ -20,7 +20,7 @@ from gpubench.backends.cpu.simd import (
     REGISTERS,
     VECTOR,
     emit_load,
-    emit_math,
+    emit_outer_product,
     emit_splat,
     emit_store,
     keep_vectors_whole,
@@ -52,17 +52,6 @@ def _rows(builder: Any, first: Any, step: Any, count: int) -> list[Any]:
     return [builder.gep(first, [builder.mul(step, INT64(row))]) for row in range(count)]
 
 
-def _emit_outer_product(builder: Any, rows: list[Any], columns: list[Any], sums: list[list[Any]]) -> None:
-    """Adds to the sums. The factors are functions that load them, so that only the fewer kind stays in registers."""
-    if len(rows) < len(columns):
-        rows, columns, sums = columns, rows, [list(column) for column in zip(*sums, strict=True)]
-    held = [column() for column in columns]
-    for row, row_sums in zip(rows, sums, strict=True):
-        factor = row()
-        for other, total in zip(held, row_sums, strict=True):
-            builder.store(emit_math(builder, "fmuladd", factor, other, builder.load(total)), total)
-
-
 def _emit_strips(builder: Any, targets: int, vectors: int, first: Any, end: Any, arguments: Any) -> None:
     """The weighted sums from `first` to `end` of the planes, `vectors` at a time."""
     terms, source, shifts, w, weight_at, w_step, out, out_step, _, bias, adds, floor = arguments
@@ -80,7 +69,7 @@ def _emit_strips(builder: Any, targets: int, vectors: int, first: Any, end: Any,
         with cgutils.for_range(builder, terms) as term:
             x = builder.gep(builder.gep(source, [at]), [_element(builder, shifts, term.index)])
             rows = [partial(weight, row, _element(builder, weight_at, term.index)) for row in weights]
-            _emit_outer_product(builder, rows, [partial(emit_load, builder, x, lane) for lane in lanes], sums)
+            emit_outer_product(builder, rows, [partial(emit_load, builder, x, lane) for lane in lanes], sums)
         with builder.if_then(cgutils.is_not_null(builder, bias)):
             for t, total, _ in places:
                 builder.store(builder.fadd(builder.load(total), weight(bias, INT64(t))), total)
@@ -111,7 +100,7 @@ def _emit_correlating(builder: Any, targets: int, arguments: Any) -> None:
     planes = _rows(builder, dy, dy_step, targets)
     with cgutils.for_range_slice(builder, INT64(0), count, INT64(LANES)) as (at, _):
         rows, columns = ([partial(emit_load, builder, line, at) for line in side] for side in (planes, lines))
-        _emit_outer_product(builder, rows, columns, sums)
+        emit_outer_product(builder, rows, columns, sums)
     for row, row_sums in zip(_rows(builder, out, out_step, targets), sums, strict=True):
         for term, total in enumerate(row_sums):
             at = INT64(term * LANES)

@@ -16,7 +16,7 @@ from gpubench.backends.lowering import lower
 from gpubench.backends.product import Axis, Operand, Product, ceil_div, round_up
 from gpubench.backends.tiles import Each, TileTable
 from gpubench.devices import DeviceInfo
-from gpubench.ops import Case
+from gpubench.ops import Case, Conv
 
 # What each doubling or halving of a block, away from the default's, adds to a tile's cost.
 _UNUSUAL_BLOCK = 0.02
@@ -77,7 +77,9 @@ class ProductKernel(StagedKernel):
         if height == 12 and round_up(product.rows.size, 12) > 1.05 * round_up(product.rows.size, 8):
             height = 8
         is_long_run = product.columns.inner == product.columns.size >= 64 * LANES
-        if LANES > 4 and is_long_run and product.rows.size in (8, 16, 32, 64) and not given.keys() & {*"xyz"}:
+        is_pointwise = isinstance(self.case.op, Conv) and self.case.pass_ == "forward" and LANES == 16
+        suits_eight = product.rows.size % 8 == 0 if is_pointwise else product.rows.size in (8, 16, 32, 64)
+        if LANES > 4 and is_long_run and suits_eight and not given.keys() & {*"xyz"}:
             vectors, height = 3, REGISTERS // 4  # as many sums, and no rows of padding
         width = given.get("x", vectors) * LANES
         # With few columns, one block of them all lets the left operand be packed once. A shallow product is bound by

@@ -5,12 +5,15 @@ import math
 from gpubench.backends import Kernel
 from gpubench.backends.cpu.depthwise import DepthwiseKernel
 from gpubench.backends.cpu.direct import DirectKernel
+from gpubench.backends.cpu.indirect import IndirectKernel
 from gpubench.backends.cpu.merge import MergeKernel
 from gpubench.backends.cpu.product import ProductKernel
 from gpubench.backends.cpu.simd import LANES
+from gpubench.backends.cpu.sliding import SlidingKernel
 from gpubench.backends.cpu.sparse import SparseRowsKernel
 from gpubench.backends.cpu.tasks import StagedKernel
 from gpubench.backends.cpu.thin import ThinKernel
+from gpubench.backends.cpu.windows import FEW_CHANNELS
 from gpubench.backends.forms import form
 from gpubench.backends.grouped import Grouped, has_small_groups
 from gpubench.backends.product import round_up
@@ -22,6 +25,12 @@ _MOST_LANE_POSITIONS = 3500  # under one window's rows, at a vector each, that s
 _FEW_TARGETS, _MOST_PLANES = 8, 64
 _MOST_BAND = 2**18  # floats of all the sources under one window's rows, where a band has to hold them all
 _MOST_SUMS, _LEAST_POSITIONS = 10_000, 1500  # the coefficient pass keeps a vector for each weight, and folds it last
+# Of the forward pass's own kernels, on a Zen 5.
+_LEAST_FILL = 0.6
+_MOST_ROW_TAPS, _MOST_ROW_VECTORS = 11, 1024  # a sliding row is unrolled, and takes longer to compile
+_MOST_TERMS = 2048  # of a sliding sum, whose weights stay in the first cache
+_MOST_TAPS = 128  # each is an entry in the indirect tables, for every position
+_DEEP, _FEW_POSITIONS = 96, 512
 
 
 def _suits_channel_lanes(op: Conv) -> bool:
@@ -50,9 +59,49 @@ def _suits_direct(case: Case) -> bool:
     return max(shape.sources, shape.targets) <= _MOST_PLANES and fits and not is_shallow
 
 
+def _fill(count: int) -> float:
+    """The share of their vectors' lanes that this many floats fill."""
+    return float(count / round_up(count, LANES))
+
+
+def _suits_sliding(op: Conv) -> bool:
+    """Whether its rows make good vectors, and a group has too few channels or filters to repay any copy."""
+    across, taps = op.slides[1], math.prod(op.kernel)
+    channels, filters, length = op.input.channels // op.groups, op.filters // op.groups, across.outputs * op.batch
+    is_in_whole_vectors = op.batch % LANES == 0
+    is_regular = is_in_whole_vectors or across.stride == 1 or (across.stride == 2 and LANES % op.batch == 0)
+    vectors = across.outputs if is_in_whole_vectors else length // LANES
+    if not is_regular or across.kernel > _MOST_ROW_TAPS or vectors > _MOST_ROW_VECTORS or _fill(length) < _LEAST_FILL:
+        return False
+    if _suits_channel_lanes(op):  # there a small batch's taps are aligned, and do not wait for each other
+        return 4 * op.batch >= LANES or (taps <= 9 and length >= 3 * LANES)
+    if taps == 1:
+        return op.groups > 1 and max(channels, filters) <= LANES
+    is_narrow = filters < 2 * LANES and channels * taps <= _MOST_TERMS
+    return is_narrow or channels <= FEW_CHANNELS or (max(channels, filters) <= 2 * LANES and 2 * op.batch >= LANES)
+
+
+def _suits_indirect(op: Conv) -> bool:
+    """Whether its filters make good vectors, and its sums are deep enough to repay two transposes."""
+    channels, filters, taps = op.input.channels // op.groups, op.filters // op.groups, math.prod(op.kernel)
+    if channels < FEW_CHANNELS or _fill(filters) < _LEAST_FILL or taps > _MOST_TAPS:
+        return False
+    if taps > 1:
+        return True
+    # A 1x1 product packs nothing twice. But few columns fill its vectors badly, and it waits for what it packs.
+    positions = op.output.height * op.output.width * op.batch
+    return channels >= _DEEP and (
+        positions <= _FEW_POSITIONS or op.stride != (1, 1) or channels >= 2 * max(filters, _DEEP)
+    )
+
+
 def convolution(case: Case, device: DeviceInfo) -> StagedKernel:
     op = case.op
     assert isinstance(op, Conv)
+    if case.pass_ == "forward" and _suits_sliding(op):
+        return SlidingKernel(case, device)
+    if case.pass_ == "forward" and _suits_indirect(op):
+        return IndirectKernel(case, device)
     if _suits_channel_lanes(op):
         return DepthwiseKernel(case, device)
     return (DirectKernel if has_small_groups(op) or _suits_direct(case) else ProductKernel)(case, device)

@@ -1,7 +1,8 @@
 """A float32 vector of the host's width as a numba type, and raw pointers to load it through."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -63,6 +64,17 @@ def emit_math(builder: Any, name: str, *operands: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32"), operands)
 
 
+def emit_outer_product(builder: Any, rows: list[Any], columns: list[Any], sums: list[list[Any]]) -> None:
+    """Adds to the sums. The factors are functions that load them, so that only the fewer kind stays in registers."""
+    if len(rows) < len(columns):
+        rows, columns, sums = columns, rows, [list(column) for column in zip(*sums, strict=True)]
+    held = [column() for column in columns]
+    for row, row_sums in zip(rows, sums, strict=True):
+        factor = row()
+        for other, total in zip(held, row_sums, strict=True):
+            builder.store(emit_math(builder, "fmuladd", factor, other, builder.load(total)), total)
+
+
 def emit_prefetch(builder: Any, pointer: Any, offset: Any, locality: int = 3) -> None:
     address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
@@ -113,11 +125,9 @@ def store(typing: Any, pointer: Any, offset: Any, value: Any) -> Any:
     return types.void(pointer, types.int64, vector), lambda c, builder, s, args: emit_converted_store(builder, *args)
 
 
-def _emit_masked(builder: Any, pointer: Any, offset: Any, count: Any, value: Any = None) -> Any:
-    """Loads a vector, or stores `value`, touching only its first `count` elements, which are fewer than LANES."""
+def emit_masked(builder: Any, pointer: Any, offset: Any, mask: Any, value: Any = None) -> Any:
+    """Loads a vector, or stores `value`, touching only the lanes of a mask. The others load as zeros."""
     kind, address = ir.VectorType(pointer.type.pointee, LANES), builder.gep(pointer, [offset])
-    limit = builder.insert_element(_WORDS(ir.Undefined), builder.trunc(count, INT32), INT32(0))
-    mask = builder.icmp_signed("<", _WORDS([*range(LANES)]), emit_shuffle(builder, limit, limit, [0] * LANES))
     where = [builder.bitcast(address, kind.as_pointer()), INT32(1), mask]
     verb, result, operands = (
         ("load", kind, [*where, kind(None)]) if value is None else ("store", ir.VoidType(), [value, *where])
@@ -137,7 +147,9 @@ def _emit_some(builder: Any, pointer: Any, offset: Any, count: Any, value: Any =
             else:
                 emit_store(builder, pointer, offset, value)
         with partial:
-            loaded = _emit_masked(builder, pointer, offset, count, value)
+            limit = builder.insert_element(_WORDS(ir.Undefined), builder.trunc(count, INT32), INT32(0))
+            mask = builder.icmp_signed("<", _WORDS([*range(LANES)]), emit_shuffle(builder, limit, limit, [0] * LANES))
+            loaded = emit_masked(builder, pointer, offset, mask, value)
             if value is None:
                 builder.store(loaded, slot)
     return builder.load(slot) if value is None else None
@@ -319,6 +331,19 @@ _define((operator.add, operator.iadd), "fadd")
 _define((operator.sub,), "fsub")
 _define((operator.mul,), "fmul")
 _define((operator.truediv,), "fdiv")
+
+
+@contextmanager
+def emit_rolled_loop(builder: Any, start: Any, stop: Any) -> Iterator[Any]:
+    """A loop that LLVM does not unroll, which would add branches to a short one. It gives its index."""
+    with cgutils.for_range(builder, stop, start=start) as loop:
+        yield loop.index
+        last = builder.block
+    module = builder.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    node = ir.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, hint)
+    last.terminator.set_metadata("llvm.loop", node)
 
 
 def keep_vectors_whole(builder: Any) -> None:

@@ -104,6 +104,17 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
     return types.void(types.int64, arguments), emit
 
 
+def record_at(kind: np.dtype) -> Any:
+    """A function for compiled code, from an address to the record that lies there."""
+    result = numba.from_dtype(kind)
+
+    @intrinsic
+    def cast(typing: Any, address: Any) -> Any:
+        return result(types.int64), lambda c, builder, s, args: builder.inttoptr(args[0], c.get_value_type(result))
+
+    return cast
+
+
 @intrinsic
 def _take_number(typing: Any, counter: Any) -> Any:
     return types.int64(INTEGERS), lambda c, builder, s, args: builder.atomic_rmw("add", args[0], INT64(1), "monotonic")

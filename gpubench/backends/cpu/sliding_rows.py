@@ -1,0 +1,232 @@
+"""The sliding convolution's loops over some output rows, emitted as LLVM vector IR for one geometry of a row.
+
+A row is [column][image]. A tile owns some of its vectors, for a few filters, in registers. Every offset along the row
+is a constant, so taps that read the same vector share its load, and what lies in the padding is masked or left out.
+The weights are [row][channel][tap][filter].
+"""
+
+import itertools
+from dataclasses import astuple, dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from gpubench.backends.cpu.compiled import Compiled
+from gpubench.backends.cpu.simd import (
+    FLOATS,
+    INT64,
+    INTEGERS,
+    LANES,
+    REGISTERS,
+    VECTOR,
+    emit_load,
+    emit_masked,
+    emit_outer_product,
+    emit_prefetch,
+    emit_rolled_loop,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+    keep_vectors_whole,
+)
+from gpubench.backends.kernel import Build
+from gpubench.backends.product import ceil_div
+from gpubench.ops.window import Slide
+
+# For each output row: the first of the window's rows inside the image, the end of those, and the offset of its top.
+ROW = 3
+_MOST_SUMS, _MOST_VECTORS = REGISTERS * 3 // 4, 8
+_LINE = 16  # floats in a cache line
+# rows, their table, x, the step between its channels, the step between a window's rows, w, y, the step between
+# its filters, their biases, the least value to store, where in x to start prefetching, how far ahead in y to prefetch
+_SIGNATURE = types.void(
+    types.int64, INTEGERS, FLOATS, *[types.int64] * 2, FLOATS, FLOATS, types.int64, FLOATS, types.float32, FLOATS,
+    types.int64,
+)  # fmt: skip
+
+Lanes = tuple[int | None, ...]  # each one's offset, or None in the padding and past the row's end
+
+
+class Geometry(NamedTuple):
+    """What the code is specialised to."""
+
+    across: Slide
+    stride_down: int
+    batch: int
+    channels: int  # of a group
+    filters: int  # in registers
+
+
+_GEOMETRIES: dict[str, Geometry] = {}  # by name, since only a literal can be passed through numba's typing
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """Its offsets count from its first output's pixel, so that neighbours clear of the padding are equal."""
+
+    reads: tuple[tuple[Lanes, ...], ...]  # [vector][tap]
+    lengths: tuple[int, ...]  # of each vector, inside the row
+
+
+def _tiles(geometry: Geometry, pitch: int) -> list[_Tile]:
+    """For vectors that lie `pitch` apart in the output. Their sizes differ by at most one."""
+    across, _, batch, _, filters = geometry
+    length = across.outputs * batch
+    starts = np.arange(0, length, pitch)
+    count = ceil_div(len(starts), min(_MOST_SUMS // filters, _MOST_VECTORS))
+
+    def source(output: int, tap: int, origin: int) -> int | None:
+        column = output // batch * across.stride + tap * across.dilation - across.before
+        is_live = output < length and 0 <= column < across.size
+        return column * batch + output % batch - origin * across.stride if is_live else None
+
+    def tile(own: list[int]) -> _Tile:
+        reads = tuple(
+            tuple(tuple(source(start + lane, tap, own[0]) for lane in range(LANES)) for tap in range(across.kernel))
+            for start in own
+        )
+        return _Tile(reads, tuple(min(LANES, length - start) for start in own))
+
+    return [tile(own.tolist()) for own in np.array_split(starts, count)]
+
+
+def _mask(is_live: list[bool]) -> Any:
+    return ir.VectorType(ir.IntType(1), LANES)([*map(int, is_live)])
+
+
+def _emit_read(builder: Any, x: Any, lanes: Lanes) -> Any:
+    """Touches nothing before the first live lane's offset, or after the last's."""
+    live = {lane: offset for lane, offset in enumerate(lanes) if offset is not None}
+    least, most = min(live.values()), max(live.values())
+
+    def part(start: int) -> Any:
+        is_inside = [least <= start + lane <= most for lane in range(LANES)]
+        if all(is_inside):
+            return emit_load(builder, x, INT64(start))
+        return emit_masked(builder, x, INT64(start), _mask(is_inside))
+
+    shifts = {offset - lane for lane, offset in live.items()}
+    if len(shifts) == 1:
+        return part(shifts.pop())
+    # With a stride the lanes lie apart, and are picked from as many vectors as it takes.
+    value = VECTOR(None)
+    while live:
+        start = min(min(live.values()), max(most - LANES + 1, least))
+        near = {lane: offset - start for lane, offset in live.items() if offset < start + LANES}
+        picks = [LANES + near[lane] if lane in near else lane for lane in range(LANES)]
+        live = {lane: offset for lane, offset in live.items() if lane not in near}
+        value = emit_shuffle(builder, value, part(start), picks)
+    return value
+
+
+def _moved(builder: Any, pointer: Any, index: Any, step: Any) -> Any:
+    return builder.gep(pointer, [builder.mul(index, INT64(step) if isinstance(step, int) else step)])
+
+
+def _emit_broadcast(builder: Any, pointer: Any, offset: int) -> Any:
+    return emit_splat(builder, builder.load(builder.gep(pointer, [INT64(offset)])))
+
+
+def _emit_terms(builder: Any, tile: _Tile, x: Any, w: Any, sums: list[list[Any]]) -> None:
+    """Adds one row of one channel to the sums, which are [filter][vector]."""
+    read = cache(partial(_emit_read, builder, x))
+    for tap, reads in enumerate(zip(*tile.reads, strict=True)):
+        live = [vector for vector, lanes in enumerate(reads) if lanes != (None,) * LANES]
+        weights = [partial(_emit_broadcast, builder, w, tap * len(sums) + own) for own in range(len(sums))]
+        inputs = [partial(read, reads[vector]) for vector in live]
+        emit_outer_product(builder, weights, inputs, [[own[vector] for vector in live] for own in sums])
+
+
+def _emit_stores(builder: Any, tile: _Tile, pitch: int, y: Any, sums: list[Any], least: Any) -> None:
+    for vector, (total, length) in enumerate(zip(sums, tile.lengths, strict=True)):
+        value = builder.load(total)
+        value = builder.select(builder.fcmp_ordered(">", least, value), least, value)
+        if length == LANES:
+            emit_store(builder, y, INT64(vector * pitch), value)
+        else:
+            emit_masked(builder, y, INT64(vector * pitch), _mask([lane < length for lane in range(LANES)]), value)
+
+
+def _emit(builder: Any, geometry: Geometry, arguments: Any) -> None:
+    rows, table, x, x_plane, row_step, w, y, y_plane, biases, floor, x_ahead, y_ahead = arguments
+    across, stride_down, batch, _, filters = geometry
+    channels = INT64(geometry.channels)
+    # A batch of whole vectors has a loop of its own, so that a tile's vectors are neighbouring pixels.
+    pitch, spread = LANES if batch % LANES else batch, stride_down * across.stride
+    moved, loop, zero = partial(_moved, builder), partial(emit_rolled_loop, builder), INT64(0)
+
+    def prefetch(row: Any, passed: Any, floats: int) -> None:
+        """The tile's share of what lies ahead, once `passed` floats of its row are written."""
+        with loop(zero, channels) as channel:
+            later = moved(
+                moved(moved(x_ahead, row, stride_down * across.size * batch), channel, x_plane), passed, spread
+            )
+            for at in range(0, floats * spread, _LINE):
+                emit_prefetch(builder, later, INT64(at))
+        later = builder.gep(moved(y, row, across.outputs * batch), [builder.add(passed, y_ahead)])
+        for own, at in itertools.product(range(filters), range(0, floats, _LINE)):
+            emit_prefetch(builder, moved(later, y_plane, own), INT64(at))
+
+    def convolve(tile: _Tile, row: Any, start: Any, images: Any) -> None:
+        entry = moved(table, row, ROW)
+        first_row, end_row, offset = (builder.load(builder.gep(entry, [INT64(at)])) for at in range(ROW))
+        source = moved(moved(builder.gep(x, [offset]), start, across.stride), images, LANES)
+        sums = [[cgutils.alloca_once(builder, VECTOR) for _ in tile.lengths] for _ in range(filters)]
+        for own in range(filters):
+            for total in sums[own]:
+                builder.store(_emit_broadcast(builder, biases, own), total)
+        with loop(first_row, end_row) as high, loop(zero, channels) as channel:
+            weights = moved(w, builder.add(builder.mul(high, channels), channel), across.kernel * filters)
+            _emit_terms(builder, tile, moved(moved(source, high, row_step), channel, x_plane), weights, sums)
+        target = moved(builder.gep(moved(y, row, across.outputs * batch), [start]), images, LANES)
+        for own in range(filters):
+            _emit_stores(builder, tile, pitch, moved(target, y_plane, own), sums[own], emit_splat(builder, floor))
+
+    with loop(zero, rows) as row:
+        done = 0
+        for tile, equals in itertools.groupby(_tiles(geometry, pitch)):
+            count, vectors = len([*equals]), len(tile.lengths)
+            with loop(zero, INT64(count)) as number, loop(zero, INT64(pitch // LANES)) as images:
+                start = builder.add(INT64(done), builder.mul(number, INT64(vectors * pitch)))
+                prefetch(row, builder.add(start, builder.mul(images, INT64(vectors * LANES))), vectors * LANES)
+                convolve(tile, row, start, images)
+            done += count * vectors * pitch
+
+
+@cache
+def sliding_rows(geometry: Geometry) -> Compiled:
+    """The loops as a C function. Calling the result compiles it, and gives its address."""
+    name = "_".join(str(int(number)) for number in (*astuple(geometry.across), *geometry[1:]))
+    _GEOMETRIES[name] = geometry
+
+    def slide(
+        rows: int, table: Any, x: Any, x_plane: int, row_step: int, w: Any, y: Any, y_plane: int,
+        biases: Any, floor: float, x_ahead: Any, y_ahead: int,
+    ) -> None:  # fmt: skip
+        _body(name, (rows, table, x, x_plane, row_step, w, y, y_plane, biases, floor, x_ahead, y_ahead))
+
+    slide.__qualname__ = f"slide_{name}"  # so that each has its own file in the cache
+    return Compiled(slide, partial(numba.cfunc, _SIGNATURE))
+
+
+@intrinsic(prefer_literal=True)
+def _body(typing: Any, name: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        keep_vectors_whole(builder)
+        _emit(builder, _GEOMETRIES[name.literal_value], cgutils.unpack_tuple(builder, args[1]))
+
+    return types.void(name, arguments), emit
+
+
+def _compile(geometry: Geometry) -> None:
+    sliding_rows(geometry)()
+
+
+def sliding_rows_builds(geometry: Geometry) -> list[Build]:
+    return sliding_rows(geometry).builds(_compile, geometry)
