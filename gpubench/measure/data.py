@@ -9,11 +9,14 @@ import numpy as np
 
 from gpubench.measure.evaluation import evaluate
 from gpubench.measure.noise import is_kept_as_stored, noise
-from gpubench.ops import Arrays, Case
+from gpubench.ops import Arrays, Case, is_built_in
 from gpubench.ops.hard import HardData
 
 # The order in which a layer's passes run, so that each may read what those before it wrote.
 _IN_TURN = ("forward", "gradient", "coefficient")
+_VAST_FLOPS, _LONG_SUM = 1e11, 2048
+# Of such a product's bound, the most that a float32 reference's own error takes. The kernel is left only the rest.
+_FLOAT32_SHARE = 0.03
 
 
 class Data(NamedTuple):
@@ -39,14 +42,25 @@ def exact_data(case: Case) -> Data:
 
 
 def data_for(case: Case, inputs: Arrays) -> Data:
-    """The float64 reference and its magnitudes for these inputs, which may hold more than the pass reads."""
-    expected, magnitudes = evaluate(case, inputs, np.float64, with_magnitudes=True)
+    """The reference and its magnitudes for these inputs, which may hold more than the pass reads."""
+    if not _float32_is_enough(case):
+        return Data(inputs, *evaluate(case, inputs, np.float64, with_magnitudes=True))
+    expected, magnitudes = evaluate(case, inputs, np.float32, with_magnitudes=True)
+    for values in magnitudes.values():
+        values *= np.float32(1 - _FLOAT32_SHARE)
     return Data(inputs, expected, magnitudes)
 
 
+def _float32_is_enough(case: Case) -> bool:
+    """Whether it is a vast product with long sums and 16-bit results, whose bound is far over a float32 sum's error."""
+    op, are_rounded = case.op, all(case.dtype_of(tensor, written=True).roundoff for tensor in case.outputs.values())
+    is_vast = case.flops >= _VAST_FLOPS and op.terms(case.pass_) >= _LONG_SUM
+    return is_built_in(type(op)) and op.is_exact and are_rounded and is_vast
+
+
 def chained_data(case: Case, inputs: Arrays) -> Data:
-    """Like `data_for`, with wider magnitudes for a neighbour's outputs, whose sums may not cancel."""
-    data = data_for(case, inputs)
+    """In float64 always, and with wider magnitudes for a neighbour's outputs, whose sums may not cancel."""
+    data = Data(inputs, *evaluate(case, inputs, np.float64, with_magnitudes=True))
     if (growth := case.op.coherent_growth(case.pass_, case.precision)) and data.magnitudes:
         for name, magnitude in data.magnitudes.items():
             data.magnitudes[name] = np.maximum(magnitude, growth * np.abs(data.expected[name]), dtype=np.float32)

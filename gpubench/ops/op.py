@@ -217,7 +217,7 @@ class Op(Fields, ABC):
         return [split for split in (self.split(), *self.other_splits(pass_)) if split]
 
     def split_by_steps(self) -> Split | None:
-        """For an op that treats each step of a sequence by itself, and padding like any other."""
+        """For an op that treats each step of a sequence by itself. A part has no padding."""
         if not (source := self.sequences):
             return None
 

@@ -135,6 +135,10 @@ class SoftmaxLoss(Op):
     def split(self) -> Split | None:
         return self.split_by("batch", self.with_batch)
 
+    def other_splits(self, pass_: str) -> list[Split | None]:
+        """A part does not know where its steps begin, so it could not tell which are padding."""
+        return [self.split_by_steps()] if self.sequences and not self.sequences.lengths else []
+
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         return [*shifted_logits(40, 200, 2000), HardData("a few dominant logits", _peaked)]
 

@@ -118,7 +118,9 @@ def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
     monitor = device.monitor()
     with device.named_range(f"{label} timing"):
         stopping = request.sampling.stopping(device.info.kind)
-        timers, warm_up_s = [one.timer for one in bound], _warm_up_s(workbench, bound)
+        # Where a CPU's samples are spread over a span, its first few cold ones do not move the median.
+        warm_up_s = 0 if device.info.kind == "cpu" and stopping.span_s else _warm_up_s(workbench, bound)
+        timers = [one.timer for one in bound]
         series, *rivals = measure(timers, stopping, warm_up_s, monitor.poll, RIVAL)
     paired = len(rivals[0].samples_ms) if rivals else 0
     conditions, timer = monitor.conditions(), audit.bound.timer

@@ -9,6 +9,7 @@ from gpubench.backends import kernel_for
 from gpubench.measure import data, layout
 from gpubench.measure.audit import Audit, verify
 from gpubench.measure.bench import Bench
+from gpubench.measure.check import bounds_for, check
 from gpubench.measure.evaluation import host_bytes
 from gpubench.measure.reference import INTEGER, SEEDED, Reference
 from gpubench.measure.repeats import period_of, repeated
@@ -140,6 +141,20 @@ def test_weights_kept_in_16_bits_give_the_same_reference(monkeypatch, name, dtyp
     assert np.array_equal(compact.magnitudes["y"], plain.magnitudes["y"])
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3"])
+@pytest.mark.parametrize("terms", [2048, 14336])
+def test_a_vast_products_float32_reference_passes_nothing_that_float64_would_fail(monkeypatch, dtype, terms):
+    case = Case(Matmul(m=128, n=512, k=terms), "forward", dtype)
+    precise, bounds = data.real_data(case), bounds_for(case)
+    monkeypatch.setattr(data, "_VAST_FLOPS", 1)
+    quick = data.real_data(case)
+    exact = precise.inputs["x"].astype(float) @ precise.inputs["w"].astype(float)
+    assert not np.array_equal(quick.expected["y"], precise.expected["y"]) or dtype == "float8_e4m3"
+    farthest = np.abs(quick.expected["y"] - exact) + bounds.worst * quick.magnitudes["y"]
+    assert (farthest <= bounds.worst * precise.magnitudes["y"]).all()
+    assert check(case, {"y": case.precision.output.round(exact)}, quick, bounds).failure is None
+
+
 def test_the_estimate_covers_what_an_audit_takes(cpu, workdir):
     case = Case(Dense(input=Vector(features=2048), batch=2, units=8192), "forward", "bfloat16")
 
@@ -157,11 +172,11 @@ def test_the_estimate_covers_what_an_audit_takes(cpu, workdir):
     assert peak_bytes < host_bytes(case)
 
 
-@pytest.mark.parametrize("suite", ["llama3-8b-prefill", "llama3-8b-decode"])
+@pytest.mark.parametrize("suite", ["llama3-8b-prefill", "llama3-8b-decode", "llama3-8b-training"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_model_is_not_too_large_for_a_host_of_four_cores_and_16_gb(monkeypatch, suite, dtype):
     monkeypatch.setattr("gpubench.measure.evaluation.thread_count", lambda: 4)
-    assert max(host_bytes(entry.case) for entry in expand(load_suite(suite), Selection(dtypes=[dtype]))) < 8e9
+    assert max(host_bytes(entry.case) for entry in expand(load_suite(suite), Selection(dtypes=[dtype]))) < 12e9
 
 
 @pytest.mark.parametrize(("distance", "said"), [(0, None), (1019, "on seeded data whose"), (1021, "on integer data")])

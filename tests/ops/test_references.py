@@ -9,7 +9,7 @@ from gpubench.ops import AvgPool, Case, Conv, MaxPool
 from gpubench.ops.probes import Probe
 from gpubench.threads import spans
 from tests.examples import images
-from tests.shapes import AWKWARD, WORKLOADS, cases, image, random_op
+from tests.shapes import AWKWARD, WORKLOADS, cases, image, random_op, sequences
 
 OPS = [*AWKWARD.values(), *map(random_op, range(64))]
 
@@ -91,7 +91,11 @@ def test_no_op_changes_with_the_size_of_its_chunks(op, monkeypatch):
             np.testing.assert_allclose(parts.magnitudes[name], values, rtol=1e-5)
 
 
-@pytest.mark.parametrize("op", [*AWKWARD.values(), *WORKLOADS.values()], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op",
+    [*AWKWARD.values(), *WORKLOADS.values(), ops.SoftmaxLoss(input=sequences(7, 5), batch=2)],
+    ids=lambda op: op.name,
+)
 def test_every_axis_that_an_op_offers_gives_the_result_of_the_whole(op, monkeypatch):
     for case in cases(op):
         inputs = data.real_inputs(case)
