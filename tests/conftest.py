@@ -62,6 +62,7 @@ def pytest_runtest_setup(item):
 def pytest_configure(config):
     """Compiled code is shared by the whole session, and nothing goes to the user's own cache."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of commands would compile the package
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"  # it takes seconds a case; its own tests switch it on
     if not hasattr(config, "workerinput"):
         import tempfile
 

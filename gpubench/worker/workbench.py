@@ -63,7 +63,9 @@ class Workbench:
         self.hello = Hello(info, {backend: library_versions(info, backend) for backend in backends or own}, kernels)
 
     def kernel(self, job: Job) -> Kernel:
-        return kernel_for(job.backend, job.case, self.device.info, job.kernel)
+        kernel = kernel_for(job.backend, job.case, self.device.info, job.kernel)
+        kernel.off_the_clock = self._reference_work
+        return kernel
 
     def bench(self, job: Job, given: Arrays | None = None) -> Bench:
         """The job's buffers, in place of the last job's. `given` are inputs in place of the seeded ones."""

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from gpubench.worker import requests
+from gpubench.worker import Failed, Skipped, requests
 from tests.runner.model import Model, job
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -153,6 +153,21 @@ def test_one_backends_software_does_not_retune_another():
     model.versions = {"torch": {"torch": "2.13"}}
     model.run(job(), job(backend="torch"))
     assert set(model.counts) == {job(backend="torch")}
+
+
+@pytest.mark.parametrize("refusal", [Failed("wrong", "on hard data"), Skipped("no compiler")])
+@pytest.mark.parametrize("is_remembered", [False, True])
+def test_a_vendor_s_case_passes_if_any_of_its_forms_does(monkeypatch, refusal, is_remembered):
+    model = Model(lambda one, n: 1 / n, tiles=8)
+    monkeypatch.setattr("gpubench.backends.Kernel.is_vendor", True)
+    if is_remembered:
+        model.run(job())
+    ask = model.ask
+    model.ask = lambda one, *more: (
+        refusal if isinstance(one, requests.Confirm) and one.tile["n"] > 1 else ask(one, *more)
+    )
+    (found,) = model.run(job())
+    assert (found.tile, found.outcome.median_ms) == ({"n": 1}, 1)
 
 
 def test_a_slices_winner_that_loses_at_full_size_gives_way_to_the_baseline():

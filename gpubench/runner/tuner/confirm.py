@@ -32,14 +32,16 @@ def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -
     """The first of the ranking that passes at full size, timed beside the baseline."""
     if not ranking:
         return _without_a_winner(tuning, lab, sampling)
-    for tile in ranking[: lab.effort.profile.fallbacks]:
+    # A vendor's few forms are different algorithms, so the failure of some says nothing of the rest.
+    for tile in ranking if tuning.plan.is_vendor else ranking[: lab.effort.profile.fallbacks]:
         baseline = tuning.baseline
         outcome = _measure(tuning, tile, None if tile == baseline else baseline, lab, sampling)
         if isinstance(outcome, Failed):
             tuning.cache.add(Trial(tile=tile, status=outcome.status, reason=outcome.reason))
             continue
         if isinstance(outcome, Skipped):
-            break
+            tuning.cache.add(Trial(tile=tile, status="invalid", reason=outcome.reason))
+            continue
         if outcome.baseline and outcome.baseline.gain * lab.effort.profile.upset < 1:
             instead = _measure(tuning, outcome.baseline.tile, None, lab, sampling)
             if isinstance(instead, Measured):
@@ -76,7 +78,8 @@ def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Samplin
         tuning.cache.add(Trial(tile=earlier.tile, status=outcome.status, reason=outcome.reason))
         return None if tuning.ranked else JobResult(outcome, earlier.tile, "tuned")
     if isinstance(outcome, Skipped):
-        return JobResult(outcome)
+        tuning.cache.add(Trial(tile=earlier.tile, status="invalid", reason=outcome.reason))
+        return None if tuning.ranked else JobResult(outcome)
     profile, baseline = lab.effort.profile, earlier.baseline
     times = sorted([outcome.median_ms, earlier.median_ms or outcome.median_ms])
     # A plugin's speed can depend on what no fingerprint sees, such as a setting or an installed library.
