@@ -38,18 +38,12 @@ def gate(
     tonight = table[table["number"] == number]
     run = header_of(tonight)
     threshold = next(one for one in (threshold, run.gate_threshold, THRESHOLD) if one is not None)
-    known = table[
-        (table["history"] == tonight["history"].iloc[0])
-        & ((table["started"] < run.started) | (table["number"] == number))
-    ]
-    history = histories(known, number)
-    is_own = history == history[tonight.index[0]]
-    earlier = series_rows(known[is_own & (known["number"] != number)])
-    accepted = _accepted(
-        acceptances,
-        run,
-        set(known.loc[~is_own, "started"]) - set(known.loc[is_own, "started"].unique()) if not is_own.all() else set(),
-    )
+    is_earlier = (table["history"] == tonight["history"].iloc[0]) & (table["started"] < run.started)
+    history = histories(table, is_earlier)
+    is_own = is_earlier & (history == history[tonight.index[0]])
+    earlier = series_rows(table, is_own)
+    elsewhere = set(table.loc[is_earlier & ~is_own, "started"].unique()) - set(table.loc[is_own, "started"].unique())
+    accepted = _accepted(acceptances, run, elsewhere)
     # A change in the method of timing can be a regression itself, so it starts no new history.
     series = {
         (rows["job"].iloc[0], rows["work"].iloc[0], rows["flush"].iloc[0]): rows

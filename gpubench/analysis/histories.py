@@ -9,31 +9,37 @@ from gpubench.analysis.judgement import LEAST_HISTORY
 
 # A host is told apart when its first runs differ from the others' by this much, and each of them by half as much.
 _LEAST_GAP = math.log(1.04)
+# All that is read of earlier runs. Years of them are too many to carry every column along.
+_OF_A_SERIES = [
+    "number", "started", "header", "suite", "device", "device_kind", "layer", "op", "pass", "dtype", "batch", "backend",
+    "kernel", "is_step", "job", "work", "flush", "method", "tile", "median_ms", "again", "flags", "disturbed",
+]  # fmt: skip
 
 
-def series_rows(table: pd.DataFrame) -> pd.DataFrame:
+def series_rows(table: pd.DataFrame, wanted: pd.Series | bool = True) -> pd.DataFrame:
     """The rows whose times make histories, one a run and case. A case that was measured again has its last time."""
-    rows = table[table["median_ms"].notna() & ~table["too_low"]]
+    rows = table.loc[table["median_ms"].notna() & ~table["too_low"] & wanted, _OF_A_SERIES]
     rows = rows.assign(
         series=rows.groupby(["job", "work", "flush"], dropna=False).ngroup(), settled_ms=rows["median_ms"]
     )
     for index, again in rows.loc[rows["again"].astype(bool), "again"].items():
         if times := [one.median_ms for one, too_low in again if one.median_ms and not too_low]:
             rows.loc[index, "settled_ms"] = times[-1]
-    return rows.drop_duplicates(["number", "series"])
+    is_repeated = rows.duplicated(["number", "series"])
+    return rows[~is_repeated] if is_repeated.any() else rows
 
 
-def histories(table: pd.DataFrame, judged: int | None = None) -> pd.Series:
+def histories(table: pd.DataFrame, evidence: pd.Series | bool = True) -> pd.Series:
     """Each row's history: its device and label, and its host too where hosts that share those differ in speed.
 
-    A host's name alone says nothing, since a CI runner has a new one every night. The times of the run that is being
-    `judged` have no say, or a regression could set its own host apart.
+    A host's name alone says nothing, since a CI runner has a new one every night. Only the rows of `evidence` have a
+    say, so that a regression which is being judged cannot set its own host apart.
     """
-    runs = table.drop_duplicates("number").set_index("number")
+    runs = table.assign(counts=evidence).drop_duplicates("number").set_index("number")
     runs["host"] = runs["machine"] + runs["card"].mask(
         runs.groupby("machine")["card"].transform("nunique") == 1, ""
     ).map(lambda card: card and f" {card}")
-    names, known = runs["history"].copy(), runs[runs.index != judged]
+    names, known = runs["history"].copy(), runs[runs["counts"]]
     for name, own in known.groupby("history"):
         if own["host"].nunique() > 1 and own["host"].duplicated().any():
             rows = table.loc[table["number"].isin(own.index) & ~table["too_low"], ["job", "number", "median_ms"]]

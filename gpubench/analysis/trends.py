@@ -32,7 +32,7 @@ def trends(
     states = {(row["history"], row["job"]): row["verdict"] for row in rows_in(findings)}
     records = [
         _trend(rows, acceptances, least_change) | {"gate": states.get((history, rows["job"].iloc[0]), "")}
-        for (history, _), rows in series_rows(table).groupby(["own", "series"], sort=False)
+        for (history, _), rows in series_rows(table).assign(own=table["own"]).groupby(["own", "series"], sort=False)
     ]
     return pd.DataFrame(records), findings
 

@@ -16,7 +16,7 @@ def report(
     """Print a saved result. Needs no device."""
     from gpubench.cli.output import emit, warn
     from gpubench.report.run import run_page, trials_page
-    from gpubench.results.table import newest_run
+    from gpubench.results.skimming import newest_run
 
     newest = newest_run(file, warn)
     emit(trials_page(newest) if trials else run_page(newest), format_, out, full)

@@ -5,7 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 
-class Conditions(Struct, frozen=True, kw_only=True):
+class Conditions(Struct, frozen=True, kw_only=True, gc=False):
     """Whatever could not be read is None. Clocks are the lowest seen; power and temperature the highest."""
 
     clock_mhz: float | None = None

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -91,7 +91,3 @@ def read_run(path: str | os.PathLike[str], kind: type[Run] = Run) -> Run:
     run = decoded(content, path, kind)
     run.path = str(path)
     return run
-
-
-def result_files(folder: Path) -> Iterator[Path]:
-    return (path for path in sorted(folder.rglob("*.json")) if not path.name.startswith("."))

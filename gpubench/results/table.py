@@ -18,21 +18,20 @@ Besides the fields of a case and of its run, a row has:
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 import pandas as pd
 
-from gpubench.errors import InputError
 from gpubench.files import digest
-from gpubench.results.format import JOINT, CaseResult, Check, Remeasurement, Run, StepResult, SuiteRecord
+from gpubench.results.format import JOINT, CaseResult, Check, Remeasurement, Run, StepResult
 from gpubench.results.roofline import is_too_low
-from gpubench.results.store import Source, encoded, read_run, result_files
+from gpubench.results.skimming import each_run, parsed
+from gpubench.results.store import Source
 from gpubench.samples import NOISY, WILD, scatter
 from gpubench.suite.model import weight_of
 
@@ -48,54 +47,8 @@ _STEADY = [
 _CHECKED = ["bound", "exact", "inexact", "metrics"]
 _steady, _checked, _UNCHECKED = attrgetter(*_STEADY), attrgetter(*_CHECKED), Check(error=None, bound=math.nan)
 _NUMBERS = ["kind", "median_ms", "spread", "uncertainty", "samples", "gain", "energy_j", "error", "too_low", "count"]
+_identity = msgspec.msgpack.Encoder(enc_hook=repr).encode
 _OBJECTS = ["step", "contents", "conditions", "examination", "again"]
-
-
-# Trials and layers are most of a file. Leaving them unparsed keeps ten years of nightly runs to seconds.
-class _SkimmedCase(CaseResult, kw_only=True):
-    trials: msgspec.Raw = msgspec.Raw(b"[]")  # type: ignore[assignment]
-
-
-class _SkimmedSuite(SuiteRecord, kw_only=True):
-    layers: msgspec.Raw = msgspec.Raw(b"[]")  # type: ignore[assignment]
-
-
-class _SkimmedRun(Run, kw_only=True):
-    suite: _SkimmedSuite
-    cases: list[_SkimmedCase]  # type: ignore[assignment]
-
-
-_layers = lru_cache(64)(msgspec.json.Decoder(list[dict[str, Any]]).decode)
-
-
-def _skim(path: Path) -> Run:
-    run: Any = read_run(path, _SkimmedRun)
-    try:
-        run.suite = SuiteRecord(
-            name=run.suite.name, layers=_layers(bytes(run.suite.layers)), left_out=run.suite.left_out
-        )
-    except msgspec.ValidationError:
-        return read_run(path)  # which says what is wrong
-    return run
-
-
-def _runs(source: Source, skipped: Callable[[str], object]) -> Iterator[Run]:
-    if isinstance(source, Run) or not Path(source).is_dir():
-        yield source if isinstance(source, Run) else _skim(Path(source))
-        return
-    for path in result_files(Path(source)):
-        try:
-            yield _skim(path)
-        except InputError as error:
-            skipped(f"skipped {error}")
-
-
-def newest_run(place: Path, skipped: Callable[[str], object]) -> Run:
-    """A file's run, or the newest of a folder's."""
-    newest = max(_runs(place, skipped), key=lambda run: run.started, default=None)
-    if newest is None:
-        raise InputError(f"{place}: the folder has no result files")
-    return read_run(newest.path or place)
 
 
 def step_names(layers: Sequence[str], dtypes: Sequence[str], batches: Sequence[int]) -> Callable[[str, int], str]:
@@ -137,38 +90,42 @@ def _kind(case: CaseResult) -> Row:
 
 class _Reader:
     def __init__(self) -> None:
-        self._numbers: dict[bytes, int] = {}
+        self._known: dict[bytes, tuple[int, CaseResult]] = {}
         self.kinds: list[Row] = []
 
-    def _number(self, case: CaseResult) -> int:
-        number = self._numbers.setdefault(encoded((_steady(case), _checked(case.check or _UNCHECKED))), len(self.kinds))
-        if number == len(self.kinds):
-            self.kinds.append(_kind(case))
-        return number
+    def _kind_of(self, case: CaseResult) -> tuple[int, CaseResult]:
+        """The number of its kind, and the first case that was of it."""
+        identity = _identity((_steady(case), _checked(case.check or _UNCHECKED)))
+        if identity not in self._known:
+            whole = parsed(case)
+            self._known[identity] = len(self.kinds), whole
+            self.kinds.append(_kind(whole))
+        return self._known[identity]
 
-    def rows(self, run: Run) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
-        """The `_NUMBERS` and the `_OBJECTS` of each case, and then of each step."""
+    def rows(self, run: Run) -> tuple[Row, np.ndarray, np.ndarray]:
+        """The run's facts; and the `_NUMBERS` and the `_OBJECTS` of each case, and then of each step."""
         step_of = step_names(*([*map(attrgetter(name), run.cases)] for name in ("layer", "dtype", "batch")))
         cases = [*run.cases, *(_as_case(step, run.suite.name) for step in run.steps)]
-        numbers, objects, in_steps = [], [], dict[tuple[str, str, str], tuple[str, int]]()
+        numbers, objects, in_steps = list[Any](), list[Any](), dict[tuple[str, str, str], tuple[str, int]]()
         for case, count in zip(cases, _counts(cases), strict=True):
-            kind, step, contents = self._number(case), step_of(case.dtype, case.batch), None
+            (kind, like), step, contents = self._kind_of(case), step_of(case.dtype, case.batch), None
             ms = (case.median_ms if case.status == "ok" else None) or math.nan
             if case.op == STEP:
                 contents = _contents([held for (name, _, _), held in in_steps.items() if name == step])
             elif run.steps and self.kinds[kind]["in_step"]:
                 in_steps[step, case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
-            too_low = bool(case.flags) and is_too_low(case, case.flags, ms, run.ceilings)
+            too_low = is_too_low(like, case.flags, ms, run.ceilings) if case.flags else False
             gain, error = case.baseline and case.baseline.gain, case.check and case.check.error
-            samples = *scatter(case.samples_ms), len(case.samples_ms)
-            numbers.append((kind, ms, *samples, gain, case.energy_j, error, too_low, count))
-            objects.append((step, contents, case.conditions, case.examination, _again(case, run) if case.again else ()))
-        return np.array(numbers, float).reshape(-1, len(_NUMBERS)), objects
+            spread, uncertainty = scatter(case.samples_ms)
+            numbers += kind, ms, spread, uncertainty, len(case.samples_ms), gain, case.energy_j, error, too_low, count
+            again = _again(case.again, like, run) if case.again else ()
+            objects += step, contents, case.conditions, case.examination, again
+        return _facts(run), np.array(numbers, float), np.fromiter(objects, object, len(objects))
 
 
-def _again(case: CaseResult, run: Run) -> list[tuple[Remeasurement, bool]]:
-    """Its further measurements, each with whether it is too low."""
-    return [(one, is_too_low(case, one.flags, one.median_ms or 0, run.ceilings)) for one in case.again]
+def _again(again: list[Remeasurement], case: CaseResult, run: Run) -> list[tuple[Remeasurement, bool]]:
+    """A case's further measurements, each with whether it is too low."""
+    return [(one, is_too_low(case, one.flags, one.median_ms or 0, run.ceilings)) for one in again]
 
 
 def _contents(held: list[tuple[str, int]]) -> str:
@@ -179,37 +136,39 @@ def _contents(held: list[tuple[str, int]]) -> str:
     return f"{STEP} {digest(repeats)}"
 
 
-def _facts(source: int, run: Run) -> Row:
+def _facts(run: Run) -> Row:
     header = msgspec.structs.replace(run, cases=[], steps=[])
     header.path, device, label = run.path, run.device, run.machine.label
     names = {"suite": run.suite.name, "device": device.name, "device_kind": device.kind, "machine": run.machine.name}
     state = {"complete": run.complete, "commit": run.software.get("commit"), "file": run.path}
     history = {"history": f"{device.name} ({label})" if label else device.name, "card": device.uuid or device.label}
-    return {"source": source, "run": run.id, "started": run.started, "header": header} | names | state | history
+    return {"run": run.id, "started": run.started, "header": header} | names | state | history
 
 
 def read_table(*sources: Source, skipped: Callable[[str], object] = print) -> pd.DataFrame:
-    """The rows of runs, files and folders, from the oldest run on. Copies of one run in a source count once.
-
-    A file that is named must be sound. One found in a folder is reported to `skipped` if it is not.
-    """
-    reader, found = _Reader(), {}
+    """The rows of runs, files and folders, from the oldest run on. Copies of one run in a source count once."""
+    reader, found = _Reader(), dict[Any, Any]()
     for index, source in enumerate(sources):
-        for run in _runs(source, skipped):
-            facts = _facts(index, run)
-            identity = tuple(facts[name] for name in ("started", "run", "source", "history", "machine", "card"))
-            found[identity] = facts, *reader.rows(run)
+        for facts, *rows in each_run(source, reader.rows, skipped):
+            facts["source"] = index
+            found[tuple(facts[name] for name in ("started", "run", "source", "history", "machine", "card"))] = (
+                facts,
+                *rows,
+            )
     parts = [found.pop(identity) for identity in sorted(found, key=lambda identity: identity[:3])]
     if not reader.kinds:
         return pd.DataFrame()
-    own = pd.DataFrame(np.concatenate([numbers for _, numbers, _ in parts]), columns=_NUMBERS)
-    own["number"] = np.repeat(np.arange(len(parts)), [len(numbers) for _, numbers, _ in parts])
-    objects = pd.DataFrame([row for _, _, rows in parts for row in rows], columns=_OBJECTS, dtype=object)
-    runs, kinds = _frame([facts for facts, _, _ in parts]), _frame(reader.kinds)
+    facts_of_runs, numbers, objects = zip(*parts, strict=True)
+    own = pd.DataFrame(np.concatenate(numbers).reshape(-1, len(_NUMBERS)), columns=_NUMBERS, copy=False)
+    own["number"] = np.repeat(np.arange(len(parts)), [len(one) // len(_NUMBERS) for one in numbers])
+    others = pd.DataFrame(
+        np.concatenate(objects).reshape(-1, len(_OBJECTS)), columns=_OBJECTS, dtype=object, copy=False
+    )
+    runs, kinds = _frame(list(facts_of_runs)), _frame(reader.kinds)
     runs["started"] = pd.to_datetime(runs["started"], utc=True)
     kinds = kinds.assign(**{flag: [flag in flags for flags in kinds["flags"]] for flag in ("shared", "noisy", JOINT)})
     taken = kinds.take(own.pop("kind").to_numpy(int)), runs.take(own["number"].to_numpy())
-    table = pd.concat([*(part.reset_index(drop=True) for part in taken), own, objects], axis=1)
+    table = pd.concat([*(part.reset_index(drop=True) for part in taken), own, others], axis=1)
     return _judged(table.astype({"samples": int, "count": int, "too_low": bool}))
 
 

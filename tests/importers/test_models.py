@@ -146,8 +146,9 @@ def test_a_module_runs_beside_the_sum_of_its_layers(cli):
     Path("model.py").write_text(BUILD.format("nn.Sequential(nn.LayerNorm(8), nn.GELU()), torch.rand(2, 3, 8)"))
     shown = cli("run", "model.py:build", "--device", "cpu", "--no-tune", "--samples", 3, "--out", "r.json").stdout
     run = read_run("r.json")
-    (step,) = run.steps
-    assert (step.backend, step.status) == ("module", "ok") and "tokens/s" in shown and "sum of parts" in shown
+    *layers, step = run.steps
+    assert [(one.backend, one.status) for one in layers] == [("best", "ok"), ("torch", "ok")]
+    assert (step.backend, step.status) == ("module", "ok") and "tokens/s" in shown and "over sum" in shown
     assert step.parts_ms == pytest.approx(sum(case.median_ms for case in run.cases if case.backend == "torch"))
     assert {case.pass_ for case in run.cases} == {"forward", "gradient"}
 
