@@ -14,7 +14,8 @@ RUNS, MOST_FALSE, LEAST_CAUGHT = 20, 1, 19
 SUITE = '[[layer]]\nop = "matmul"\nm = 64\nn = 64\nk = 64\n'
 
 
-def verdict(folder: Path) -> str:
+def verdict(folder: Path) -> tuple[str, int]:
+    """With the exit code."""
     command = [*COMMAND, "ab", "suite.toml", "--plugin", "new.py", "--base", "base.py", "--device", "cpu"]
     done = subprocess.run([*command, "--format", "json"], cwd=folder, capture_output=True, text=True, check=False)
     (row,) = json.loads(done.stdout)
@@ -22,7 +23,7 @@ def verdict(folder: Path) -> str:
         f"{row['verdict']}: {row['ratio']:.3f} ({row['low']:.3f} to {row['high']:.3f}) in {row['pairs']} pairs",
         flush=True,
     )
-    return str(row["verdict"])
+    return row["verdict"], done.returncode
 
 
 def main() -> int:
@@ -35,7 +36,10 @@ def main() -> int:
             (folder / "new.py").write_text(PLUGIN.format(repeats))
             began, verdicts = time.monotonic(), Counter(verdict(folder) for _ in range(RUNS))
             print(f"{name}: {dict(verdicts)}, in {(time.monotonic() - began) / RUNS:.0f} s a run")
-            failures.append(verdicts["slower"])
+            # Equal kernels fail by any exit but 0. A slower one is caught only by its own verdict.
+            failures.append(
+                sum(n for (_, code), n in verdicts.items() if code) if repeats == 200 else verdicts["slower", 1]
+            )
     print(f"failed: {failures[0]} equal (target at most {MOST_FALSE}), {failures[1]} slower (target {LEAST_CAUGHT})")
     return int(failures[0] > MOST_FALSE or failures[1] < LEAST_CAUGHT)
 

@@ -19,10 +19,11 @@ jobs:
     steps:
       - uses: actions/checkout@v6
         with:
-          fetch-depth: 2 # the merge with the base, and its parents
+          fetch-depth: 0 # so that submodules have the base's commits too
+          submodules: recursive
 
       - name: Time both versions
-        run: make ab SUITE="$SUITE" ARGS="--plugin $PLUGIN --base HEAD^1 --save reports/ab.md --save reports/ab.xml"
+        run: make ab SUITE="$SUITE" ARGS="--plugin $PLUGIN --base HEAD^1 --allow new --allow mended --save reports/ab.md --save reports/ab.xml"
 
       - name: Write the summary
         if: ${{ !cancelled() && hashFiles('reports/ab.md') != '' }}

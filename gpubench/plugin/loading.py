@@ -5,27 +5,18 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
 from pydantic import PydanticUserError
 
 from gpubench.errors import InputError
-from gpubench.files import PACKAGE, digest
+from gpubench.files import digest
+from gpubench.plugin.version import Version
 
 # Each plugin's file, with the name that the user gave it.
 _FILES: dict[str, str] = {}
 _FIELD_FORM = "An op's field needs a type, as in `eps: float = 1e-5`; name, passes and updates need none"
-
-
-@dataclass(frozen=True)
-class Version:
-    """Another version of some plugins, to be run in their place."""
-
-    files: tuple[Path, ...]
-    tree: Path | None = None  # the working tree that they are of, and
-    copy: Path | None = None  # the folder that holds that version of it
 
 
 def load_plugins(paths: Iterable[str | os.PathLike[str]] = ()) -> None:
@@ -36,27 +27,12 @@ def load_plugins(paths: Iterable[str | os.PathLike[str]] = ()) -> None:
 
 
 def load_version(paths: Iterable[str], version: Version) -> None:
-    """Like `load_plugins`. What the files import from the working tree comes from the version's copy too."""
-    if version.tree and version.copy:
-        inside = [Path(entry).resolve() for entry in sys.path if Path(entry).resolve().is_relative_to(version.tree)]
-        sys.path[:0] = [str(version.copy / entry.relative_to(version.tree)) for entry in inside]
+    """Like `load_plugins`, with the version's files in place of the given ones."""
+    version.enter()
     _load_installed()
-    before = set(sys.modules)
     for path, file in zip(paths, version.files, strict=True):
-        _load_file(file, Path(path))
-    if version.tree and version.copy:
-        for name in sys.modules.keys() - before:
-            _require_copy(name, version.tree, version.copy)
-
-
-def _require_copy(module: str, tree: Path, copy: Path) -> None:
-    """An editable install can lead to the working tree by another way than the search path."""
-    file = Path(getattr(sys.modules[module], "__dict__", {}).get("__file__") or "/").resolve()
-    if file.is_relative_to(tree) and (copy / file.relative_to(tree)).is_file() and not file.is_relative_to(PACKAGE):
-        raise InputError(
-            f"it imports {module} from the working tree, so both sides would run the same code. "
-            "Put the folder that holds that package on PYTHONPATH"
-        )
+        if file:
+            _load_file(file, Path(path))
 
 
 def _load_installed() -> None:

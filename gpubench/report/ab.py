@@ -1,60 +1,55 @@
 """The page for `ab`."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from gpubench.devices import DeviceInfo
-from gpubench.report.page import Cell, CiCase, Page, Table, Tone, is_missing, number
-from gpubench.report.wording import case_names, full_name
-from gpubench.results import FAILED
-from gpubench.units import listing
-
-FAILING = ("slower", *FAILED)
-_TONES: dict[str, Tone] = {"faster": "good", "same": "dim", **dict.fromkeys(FAILING, "bad")}
+from gpubench.errors import MachineError
+from gpubench.report.page import Cell, Page, Table, change, number
+from gpubench.report.ruling import FAILING, Finding, ruling
+from gpubench.report.wording import case_names, few, flag_notes, full_name, verdict_cell
+from gpubench.results.table import Row
 
 
-def _change(row: dict[str, Any]) -> tuple[str, str]:
-    if is_missing(row["ratio"]):
-        return "", ""
-    return f"{row['ratio'] - 1:+.1%}", f"{row['low'] - 1:+.1%} to {min(row['high'], 100) - 1:+.1%}"
-
-
-def ab_page(suite: str, base: str, device: DeviceInfo, records: Sequence[dict[str, Any]]) -> Page:
-    frame, counts = pd.DataFrame(records), Counter(row["verdict"] for row in records)
-    fails = any(counts[verdict] for verdict in FAILING)
-    summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    page = Page(f"{suite} against {base}: {summary}", frame)
-    page.blocks.append(Cell(f"{'CPU' if device.kind == 'cpu' else 'GPU'}: {device.name}", "dim"))
-    named = sorted(zip(case_names(frame), records, strict=True), key=lambda pair: pair[1]["verdict"] not in FAILING)
-    rows: list[list[Cell | str]] = [
-        [
-            name,
-            number(row["base_ms"]),
-            number(row["median_ms"]),
-            *_change(row),
-            Cell(row["verdict"], _TONES.get(row["verdict"], "warn")),
-        ]
-        for name, row in named
+def ab_page(
+    suite: str,
+    base: str,
+    device: DeviceInfo,
+    rows: Sequence[Row],
+    doubts: Sequence[str],
+    required: Collection[str],
+    is_waived: bool,
+) -> Page:
+    """No case may have a verdict in `required`. If `is_waived`, the user has allowed that none was compared."""
+    frame, findings, notes, flags = pd.DataFrame(rows), [], [], []
+    table = Table("", ["case", ">base ms", ">ms", ">change", ">interval", "verdict"], [])
+    for name, row in sorted(
+        zip(case_names(frame), rows, strict=True), key=lambda one: one[1]["verdict"] not in FAILING
+    ):
+        found, ratio, raised = row["verdict"], row["ratio"], [*row["base_flags"], *row["flags"]]
+        interval = f"{row['low'] - 1:+.1%} to {row['high'] - 1:+.1%}" if ratio else ""
+        detail = "; ".join([row["reason"] or f"{ratio - 1:+.1%} ({interval})", *dict.fromkeys(raised), *doubts])
+        is_judged = found in ("same", "faster", "slower")
+        findings.append(Finding(suite, full_name(row), name, found, detail, row["median_ms"], ratio, is_judged))
+        times = number(row["base_ms"]), number(row["median_ms"])
+        table.rows.append([name, *times, change(ratio), interval, verdict_cell(found, raised)])
+        notes += [Cell(f"{name}: {row['reason']}", "bad" if found in FAILING else "warn")] * bool(row["reason"])
+        notes += [Cell(f"{name}: {note}", "warn") for note in row["notes"] if not row["reason"]]
+        flags.append(raised)
+    decided = ruling(findings, 0 if is_waived else MachineError.exit_code, required)
+    counts = Counter(row["verdict"] for row in rows)
+    lacking = " ".join(f"--allow {found}" for found in counts if found in required and found != "unclear")
+    blocks: list[Table | Cell] = [
+        decided.headline,
+        Cell(f"{'CPU' if device.kind == 'cpu' else 'GPU'}: {device.name}", "dim"),
+        replace(table, caption="The change is in time. Its 99% interval is over pairs of workers, which took turns."),
+        *(Cell(f"Not comparable: {doubt}.", "bad") for doubt in doubts),
+        *few(notes),
+        *flag_notes(flags),
+        *[Cell(f"If that is intended, add {lacking}.", "dim")] * bool(lacking and not doubts),
     ]
-    caption = "The change is in time. Its 99% interval is over pairs of fresh workers, which took turns."
-    page.blocks.append(Table("", ["case", ">base ms", ">ms", ">change", ">interval", "verdict"], rows, caption))
-    page.blocks += [Cell(f"{name}: {row['reason']}", "warn") for name, row in named if row["reason"]]
-    failing = [f"{name} ({_change(row)[0] or row['verdict']})" for name, row in named if row["verdict"] in FAILING]
-    verdict = (
-        f"This FAILS: {listing(failing)}." if fails else "This passes. No case is measurably slower, and none is wrong."
-    )
-    page.blocks.insert(0, Cell(verdict, "bad" if fails else "lead"))
-    page.outcomes = [
-        CiCase(
-            suite,
-            full_name(row),
-            "failure" if row["verdict"] in FAILING else "passed" if row["verdict"] in ("same", "faster") else "skipped",
-            f"{row['verdict']}: {row['reason'] or '{} ({})'.format(*_change(row))}",
-            row["median_ms"],
-        )
-        for row in records
-    ]
-    return page
+    title = f"{suite} against {base}: {', '.join(f'{count} {found}' for found, count in counts.items())}"
+    return Page(title, frame, blocks, outcomes=decided.outcomes, exit_code=decided.exit_code)

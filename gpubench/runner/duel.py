@@ -1,131 +1,158 @@
-"""`ab`: times a plugin's kernels in turn with another version of them, in pair after pair of fresh workers."""
+"""`ab`: runs each version of a plugin by itself, and then times the two in turn, in pairs of fresh workers."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import uuid
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpubench.devices import DeviceInfo
-from gpubench.errors import InputError, blaming
-from gpubench.plugin.loading import Version, load_plugins
+from gpubench.errors import InputError, MachineError
+from gpubench.files import trim_cache
+from gpubench.plugin.loading import load_plugins
+from gpubench.plugin.version import Version
+from gpubench.results.table import Row, read_table, rows_in
 from gpubench.runner.api import jobs_of, opening_of
+from gpubench.runner.context import Context
 from gpubench.runner.job_result import JobResult
 from gpubench.runner.options import Options
 from gpubench.runner.progress import Progress
-from gpubench.runner.tuner import Budget, Lab, finish, screen, tunings_for
-from gpubench.suite import Entry, expand, load_suite
-from gpubench.threads import core_count
-from gpubench.worker import Failed, Job, Measured, Skipped, Supervisor
-from gpubench.worker.compilers import CompilerPool
-from gpubench.worker.replies import Plan
-from gpubench.worker.requests import MakePlan, Open, Race
+from gpubench.runner.recorder import Recorder
+from gpubench.runner.revisions import Versions
+from gpubench.runner.timed import TimedRun
+from gpubench.suite import Entry, Suite, expand, load_suite
+from gpubench.units import listing
+from gpubench.worker import Failed, Job, Skipped, Supervisor
+from gpubench.worker.replies import Hello, PackedBuild, Plan
+from gpubench.worker.requests import Confirm, Race
 from gpubench.worker.supervisor import attempt
 
 _TURNS = 4  # that each side has in a pair of workers
+_RETRIES = 3  # of a measurement that was disturbed
 
 
 @dataclass
 class Duel:
+    """`base` and `new` are the job's rows in the table of results, with its trials, or only a status and a reason."""
+
     entry: Entry
     job: Job
-    job_results: list[JobResult]  # the base's and the new version's
-    times_ms: list[tuple[float, float]] = field(default_factory=list)  # theirs again, for each pair of workers
+    base: Row
+    new: Row
+    times_ms: list[tuple[float, float]] = field(default_factory=list)  # of both, for each pair of workers
     ratios: list[float] = field(default_factory=list)  # the new time over the base's, for each pair
 
-    @property
-    def is_timed(self) -> bool:
-        return all(isinstance(job_result.outcome, Measured) for job_result in self.job_results)
+
+class _NoCompilers:
+    """A pool's processes belong to neither version, so each side's worker compiles for itself."""
+
+    def submit(self, builds: Iterable[PackedBuild]) -> None:
+        pass
+
+    def wait(self, builds: Iterable[PackedBuild], timeout_s: float | None = None) -> bool:
+        return True
+
+    def stop(self) -> None:
+        pass
 
 
-def duels(
-    suite: str,
-    options: Options,
-    base: Version,
-    goes_on: Callable[[Duel], bool],
-    progress: Progress,
-) -> tuple[DeviceInfo, list[Duel]]:
-    """Checks both versions of the plugins, then times each case in pairs of workers while `goes_on` says so."""
-    load_plugins(options.plugins)
-    loaded, new = load_suite(suite), opening_of(options, timed=True)
-    entries = expand(loaded, options.selection)
-    openings = replace(new, version=base), new
-    with _workers(openings, options, progress) as workers:
-        jobs = _plugins_jobs(entries, workers, options)
-        device = workers[1].hello().device
-        progress.started(device, len(jobs))
-        sides = [_checked(worker, jobs, options, loaded.trials, progress) for worker in workers]
-    found = [Duel(entry, job, [side[job] for side in sides]) for job, entry in jobs.items()]
-    while undecided := [duel for duel in found if duel.is_timed and goes_on(duel)]:
-        with _workers(openings, options, progress) as workers:
-            for duel in undecided:
-                progress.working(f"{duel.job.label}: pair {len(duel.ratios) + 1}", None)
-                _take_turns(duel, workers)
-    return device, found
+class _SideContext(Context):
+    def plan(self, entry: Entry, job: Job) -> Plan | Skipped | Failed:
+        """With no earlier trials, since the versions may differ in a file that no fingerprint covers."""
+        plan = super().plan(entry, job)
+        return replace(plan, fingerprint=uuid.uuid4().hex) if isinstance(plan, Plan) else plan
+
+    def record(self, entry: Entry, job: Job, job_result: JobResult) -> None:
+        self.recorder.add(entry, job, job_result)
 
 
-@contextmanager
-def _workers(openings: Sequence[Open], options: Options, progress: Progress) -> Iterator[list[Supervisor]]:
-    with ExitStack() as stack:
-        workers = [stack.enter_context(Supervisor(one, options.timeout, progress.warn)) for one in openings]
-        with blaming("--base"):
-            workers[0].hello()
-        workers[1].hello()
-        yield workers
+class Duels:
+    def __init__(self, suite: str, options: Options, sides: Versions, progress: Progress) -> None:
+        load_plugins(options.plugins)
+        self._options, self._sides, self._progress = options, sides, progress
+        self._suite: Suite = load_suite(suite)
+        self._entries = expand(self._suite, options.selection)
+        self._entry_of: dict[Job, Entry] = {}
 
+    def checked(self) -> tuple[DeviceInfo, list[Duel]]:
+        """Tunes, checks and times each version as a run does. Each has the device to itself, so its flags are true."""
+        with self._worker(self._sides.new) as worker:
+            device = worker.hello().device
+            self._progress.started(device, len(self._jobs(worker.hello())))
+            new = self._rows(worker, "this tree")
+        absent = {"status": "skipped", "reason": "no such kernel"}
+        with self._worker(self._sides.base) as worker:
+            try:
+                worker.hello()
+            except (InputError, MachineError) as error:
+                if not new:
+                    raise InputError(f"--base: {error}") from None
+                base = {job: {"status": "crashed", "reason": str(error).removeprefix("--plugin: ")} for job in new}
+            else:
+                base = self._rows(worker, "the base")
+        trim_cache()
+        if not self._entry_of:
+            called = f" called {listing([*self._options.kernels])}" if self._options.kernels else ""
+            raise InputError(f"--plugin: it has no kernel{called} for the selected cases, so nothing can be compared")
+        pairs = self._entry_of.items()
+        return device, [Duel(entry, job, base.get(job, absent), new.get(job, absent)) for job, entry in pairs]
 
-def _plugins_jobs(entries: list[Entry], workers: list[Supervisor], options: Options) -> dict[Job, Entry]:
-    """Those of either version. The built-in kernels are the same in both."""
-    hellos = [worker.hello() for worker in reversed(workers)]
-    kernels: dict[tuple[str, str, str], list[str]] = {}
-    for place, names in (pair for hello in hellos for pair in hello.kernels.items()):
-        kernels[place] = list(dict.fromkeys([*kernels.get(place, ()), *names]))
-    jobs: dict[Job, Entry] = {}
-    for entry, job in jobs_of(entries, replace(hellos[0], kernels=kernels), options):
-        if job.kernel not in ("", "builtin"):
-            jobs.setdefault(job, entry)
-    if not jobs:
-        raise InputError("--plugin: it has no kernel for any of the selected cases, so there is nothing to compare")
-    return jobs
+    def race(self, duels: Sequence[Duel], goes_on: Callable[[Duel], bool]) -> None:
+        """Adds a pair of workers to each duel while `goes_on` says so. Listing what they read would slow them."""
+        while undecided := list(filter(goes_on, duels)):
+            base, new = (self._worker(replace(one, log=None)) for one in (self._sides.base, self._sides.new))
+            with base, new:
+                for worker in (base, new):  # so that neither starts while the other is timed
+                    worker.hello()
+                for duel in undecided:
+                    self._progress.working(f"{duel.job.label}: pair {len(duel.ratios) + 1}", None)
+                    _take_turns(duel, [base, new])
 
+    def _worker(self, version: Version) -> Supervisor:
+        opening = replace(opening_of(self._options, timed=True), version=version)
+        return Supervisor(opening, self._options.timeout, self._progress.warn)
 
-def _checked(
-    worker: Supervisor, jobs: dict[Job, Entry], options: Options, trials: int | None, progress: Progress
-) -> dict[Job, JobResult]:
-    """Each job of one version, tuned and checked as a run would."""
-    hello, plans = worker.hello(), dict[Job, Plan | Skipped | Failed]()
-    for job, entry in jobs.items():
-        is_there = job.kernel in hello.kernels.get((job.backend, job.case.op.name, job.case.pass_), ())
-        plans[job] = attempt(worker, MakePlan(job, entry.tile, entry.search)) if is_there else Skipped("no such kernel")
-    effort = options.effort(hello.device.kind, trials)
-    effort = effort if effort.tunes else replace(effort, given_budget_s=0)
-    planned = [(job, plan, 1) for job, plan in plans.items() if isinstance(plan, Plan)]
-    tunings = tunings_for(planned, hello, effort, options.flush, progress.warn)
-    compilers = CompilerPool(core_count(), progress.warn)
-    lab = Lab(
-        worker,
-        compilers,
-        effort,
-        Budget(effort.budget_s),
-        lambda job, doing: progress.working(f"{job.label}: {doing}", None),
-    )
-    try:
-        screen(list(tunings.values()), lab)
-    finally:
-        compilers.stop()
-    return {
-        job: finish(tunings[job], lab, options.sampling) if isinstance(plan, Plan) else JobResult(plan)
-        for job, plan in plans.items()
-    }
+    def _jobs(self, hello: Hello) -> dict[Job, Entry]:
+        """Those of the plugins' kernels. The built-in ones are the same in both versions."""
+        known, asked = {(op, pass_) for _, op, pass_ in hello.kernels}, self._options.kernels
+        entries = [entry for entry in self._entries if (entry.case.op.name, entry.case.pass_) in known]
+        jobs: dict[Job, Entry] = {}
+        for entry, job in jobs_of(entries, hello, replace(self._options, kernels=())) if entries else ():
+            if job.kernel not in ("", "builtin") and job.kernel in (asked or [job.kernel]):
+                jobs.setdefault(job, entry)
+        return jobs
+
+    def _rows(self, worker: Supervisor, side: str) -> dict[Job, Row]:
+        options, progress, hello = self._options, self._progress, worker.hello()
+        if not (jobs := self._jobs(hello)):
+            return {}
+        self._entry_of |= jobs
+        progress.note(f"Checking {side}.")
+        recorder = Recorder(self._suite, hello, options.labels, False, progress.warn)
+        pairs = [(entry, job) for job, entry in jobs.items()]
+        context = _SideContext(pairs, worker, _NoCompilers(), recorder, progress, progress.warn, None)
+        TimedRun(context, options.effort(hello.device.kind, self._suite.trials), options.sampling, options.flush).run()
+        cases = dict(zip(jobs, recorder.run.cases, strict=True))
+        rows, order = dict(zip(jobs, rows_in(read_table(recorder.run)), strict=True)), list(jobs)
+        for _ in range(_RETRIES):
+            for job in (job for job, row in rows.items() if row["disturbed"] and row["status"] == "ok"):
+                if not rows[job]["too_low"]:
+                    first = cases[job]
+                    outcome = attempt(worker, Confirm(job, first.tile or {}, None, options.sampling))
+                    again = JobResult(outcome, first.tile, notes=first.notes, constant=tuple(first.constant))
+                    context.record(jobs[job], job, again)
+                    order.append(job)
+            rows = dict(zip(order, rows_in(read_table(recorder.run)), strict=True))
+        return {job: row | {"trials": cases[job].trials} for job, row in rows.items()}
 
 
 def _take_turns(duel: Duel, workers: list[Supervisor]) -> None:
     """Who goes first alternates, so that a drifting clock favours neither."""
-    times: list[list[float]] = [[], []]
+    times, rows = list[list[float]]([[], []]), (duel.base, duel.new)
     for turn in range(_TURNS):
         for side in (0, 1)[:: (-1) ** (turn + len(duel.ratios))]:
-            timed = attempt(workers[side], Race(duel.job, (duel.job_results[side].tile or {},)))
+            timed = attempt(workers[side], Race(duel.job, (rows[side]["tile"] or {},)))
             if isinstance(timed, Failed):
-                duel.job_results[side] = replace(duel.job_results[side], outcome=timed)
+                rows[side].update(status=timed.status, reason=timed.reason)
                 return
             times[side].append(max(timed[0], 1e-6))
     duel.times_ms.append((statistics.median(times[0]), statistics.median(times[1])))

@@ -10,7 +10,7 @@ from gpubench.backends import Tile
 from gpubench.devices import DeviceInfo
 from gpubench.measure.stopping import FINAL, Stopping
 from gpubench.ops import Case
-from gpubench.plugin.loading import Version
+from gpubench.plugin.version import Version
 from gpubench.results.format import Trial
 from gpubench.worker.replies import Candidates, Failed, Hello, Measured, PackedBuild, Passed, Plan, Skipped
 

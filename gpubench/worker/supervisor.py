@@ -94,12 +94,15 @@ class Supervisor:
     def _start(self) -> None:
         search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _checkout()]))
         defaults = {"NUMBA_NUM_THREADS": str(core_count()), "NUMBA_CUDA_LOW_OCCUPANCY_WARNINGS": "0"}
+        environment = defaults | os.environ | {"PYTHONPATH": search_path}
+        version = self._opening.version if self._opening else None
         self._process = process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gpubench.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=defaults | os.environ | {"PYTHONPATH": search_path},
+            cwd=version.folder() if version else None,
+            env=version.environment(environment) if version else environment,
             start_new_session=True,  # so that its helpers can be killed with it
         )
         if self._in_background:
