@@ -13,6 +13,8 @@ from gpubench.report.ruling import FAILING, Finding, ruling
 from gpubench.report.wording import case_names, few, flag_notes, full_name, verdict_cell
 from gpubench.results.table import Row
 
+_CAPTION = "The change is in time. Its 99% interval is over pairs of fresh workers, which took turns."
+
 
 def ab_page(
     suite: str,
@@ -45,7 +47,7 @@ def ab_page(
     blocks: list[Table | Cell] = [
         decided.headline,
         Cell(f"{'CPU' if device.kind == 'cpu' else 'GPU'}: {device.name}", "dim"),
-        replace(table, caption="The change is in time. Its 99% interval is over pairs of workers, which took turns."),
+        replace(table, caption=_CAPTION * bool(frame["ratio"].notna().any())),
         *(Cell(f"Not comparable: {doubt}.", "bad") for doubt in doubts),
         *few(notes),
         *flag_notes(flags),
