@@ -43,10 +43,15 @@ def parse_suite(text: str, path: Path) -> Suite:
     if re.search(r"^[^=#\n.]*(\.[^=#\n.,]*){100}", text, re.MULTILINE):
         raise ValueError("keys are nested too deeply")
     try:
-        table = tomllib.loads(text)
+        table = tomllib.loads(text, parse_float=_float)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"not valid TOML: {error}") from None
     return _suite_of(table, path)
+
+
+def _float(text: str) -> float | str:
+    """32.000 is 32000 in much of the world, so it stays text, which only a field for fractions takes."""
+    return text if re.fullmatch(r"[1-9]\d{0,2}\.000", text) else float(text)
 
 
 def _suite_of(table: dict[str, Any], path: Path) -> Suite:

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from gpubench import load_suite
-from gpubench.cli.comparing import Question, page_of_files
+from gpubench.analysis.sides import read_timed
 from gpubench.errors import InputError
+from gpubench.report.comparing import Question, page_of_table
 from gpubench.report.run import run_page
 from gpubench.results.format import case_facts
 from gpubench.suite import Selection, expand
@@ -80,6 +81,52 @@ def test_a_sweep_is_one_table_and_one_curve_with_a_line_for_each_backend(suite, 
     assert [(line["name"], line["x"]) for line in curve.traces] == [("cupy", sizes), ("numba", sizes)]
 
 
+@pytest.mark.parametrize(
+    ("text", "joined"),
+    [
+        *((f"{size:,}", str(size)) for size in (14336, 11008, 8192, 1536, 16384, 32768, 50257, 151936, 4194304)),
+        ("4096,14,336", "4096,14336"),
+        ("2048,4,096", "2048,4096"),
+    ],
+)
+@pytest.mark.parametrize("layer", ["matmul m=8 k=8 n=", "dense features=8 units=8 batch="])
+def test_commas_that_may_mark_thousands_are_refused_with_both_spellings(layer, text, joined):
+    with pytest.raises(InputError, match="ambiguous") as refusal:
+        load_suite(layer + text)
+    assert f"={joined} if" in str(refusal.value) and f"={{{text}}} for" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1,8,64",
+        "128,256",
+        "64,128,256",
+        "1,128",
+        "96,192",
+        "384,512,768",
+        "100,500",
+        "1,10,100",
+        "{14,336}",
+        "{ 9, 336 }",
+    ],
+)
+def test_a_series_or_a_list_in_braces_is_a_sweep(text):
+    entries = expand(load_suite(f"matmul m=8 n={text} k=8"), Selection())
+    assert [entry.case.op.n for entry in entries] == [int(size) for size in text.strip("{}").split(",")]
+
+
+def test_a_point_that_may_mark_thousands_is_refused_only_in_a_whole_number(tmp_path):
+    path = tmp_path / "s.toml"
+    path.write_text('[[layer]]\nop = "matmul"\nm = 8\nn = 32.000\nk = 8')
+    with pytest.raises(InputError, match=r"n: expected a whole number, got '32\.000'"):
+        load_suite(path)
+    path.write_text(
+        'batch = 1\ninput = { channels = 8, height = 2, width = 2 }\n[[layer]]\nop = "lrn"\nsize = 3\nbeta = 1.000'
+    )
+    assert load_suite(path).layers[0].op.beta == 1
+
+
 def test_a_comparison_of_sweeps_has_a_column_for_each_device(cli):
     for name, speed in (("A", 1), ("B", 4)):
         save(Path(f"{name}.json"), 0, timed("matmul m=10,20 n=5 k=10", speed), f"Card {name}")
@@ -90,5 +137,7 @@ def test_a_comparison_of_sweeps_has_a_column_for_each_device(cli):
 
 def test_a_summary_of_many_devices_has_a_line_for_each_at_its_fastest_backend(workdir):
     paths = [save(Path(f"{n}.json"), 0, timed("matmul m=10,20 n=5 k=10", n), f"Card {n}") for n in range(1, 9)]
-    curve = next(chart for chart in page_of_files(paths, Question(), print).charts() if "by m" in chart.title)
+    curve = next(
+        chart for chart in page_of_table(read_timed(paths, print), Question()).charts() if "by m" in chart.title
+    )
     assert [(line["name"], line["y"]) for line in curve.traces] == [(f"Card {n}", [1 / n, 2 / n]) for n in range(1, 9)]
