@@ -1,12 +1,13 @@
 """Writes layers as a short suite file: equal ones merged, and nothing that a default or the layer before implies."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import tomlkit
 
 from gpubench.errors import InputError
 from gpubench.files import digest, write_atomically
@@ -49,10 +50,14 @@ def merged(drafts: Iterable[Draft]) -> list[Draft]:
     return list(distinct.values())
 
 
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
-    return json.dumps(value, ensure_ascii=False)
+def _section(header: str, table: dict[str, Any]) -> str:
+    """A table of a list, with the tables inside it on one line each."""
+    keys = tomlkit.table()
+    for key, value in table.items():
+        keys[key] = tomlkit.inline_table() if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            keys[key].update(value)
+    return tomlkit.dumps({header: [keys]})
 
 
 def _shortest(value: Any) -> Any:
@@ -78,7 +83,7 @@ def suite_text(
     top = top | ({"batch": batches.most_common(1)[0][0]} if batches else {})
     (dtype, _), *_ = Counter(draft.dtype for draft in drafts).most_common(1) or [("float32", 0)]
     top |= {"dtype": dtype} if dtype != "float32" else {}
-    lines = [*(f"# {comment}" for comment in comments), *(f"{key} = {_toml(value)}" for key, value in top.items())]
+    sections = ["".join(f"# {comment}\n" for comment in comments) + tomlkit.dumps(top)]
     previous = None
     for draft in drafts:
         op, table = draft.op, dict[str, Any](name=draft.name, op=draft.op.name)
@@ -89,15 +94,10 @@ def suite_text(
         table |= {"dtype": draft.dtype} if draft.dtype != dtype else {}
         table |= {"passes": draft.passes} if draft.passes else {}
         table |= {"tied": True} if draft.tied else {}
-        lines += ["", "[[layer]]", *(f"{key} = {_toml(value)}" for key, value in table.items())]
+        sections.append(_section("layer", table))
         previous = op.output or previous
-    for one in omissions:
-        lines += [
-            "",
-            "[[left_out]]",
-            *(f"{key} = {_toml(value)}" for key, value in one.model_dump(exclude_defaults=True).items()),
-        ]
-    return "\n".join(lines) + "\n"
+    sections += [_section("left_out", one.model_dump(exclude_defaults=True)) for one in omissions]
+    return "\n".join(sections)
 
 
 def sealed(text: str) -> str:
@@ -109,6 +109,8 @@ def save_suite(text: str, path: Path, force: bool) -> None:
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder; give a file name such as {path / 'suite.toml'}")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is a device or a pipe; give a file name")
         old = path.read_text("utf-8", "replace") if path.exists() and not force else ""
         if old and not (_SEAL in text and old == sealed(re.split(f"\n{_SEAL}", old)[0])):
             raise InputError(f"{path} exists, and was left as it is; choose another name, or pass --force")

@@ -1,18 +1,20 @@
 """In the worker: runs a health probe."""
 
 import math
-import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+import psutil
+from filelock import ReadWriteLock
 from msgspec.structs import replace
 
 from gpubench.backends.probe import ProbeKernel, Rig
 from gpubench.devices import Device
 from gpubench.devices.conditions import CardState, Monitor
+from gpubench.files import digest
 from gpubench.measure.flags import timing_flags
 from gpubench.measure.stopping import FINAL, WARM_UP_S, Stopping
 from gpubench.measure.timing import Timer, measure
@@ -26,17 +28,10 @@ _MOST_MOMENTS = 200
 _EXACT = Check(error=0, bound=0, exact="passed")
 
 
-@contextmanager
-def _turn(is_alone: bool) -> Iterator[None]:
-    """Takes the lock that all probes on this machine share, exclusively if `is_alone`."""
-    with ExitStack() as stack:
-        with suppress(ImportError, OSError):  # without the lock, only the figures of a machine's links may be low
-            import fcntl
-
-            file = os.open(Path(tempfile.gettempdir(), f"gpubench-probes-{os.getuid()}.lock"), os.O_CREAT, 0o600)
-            stack.callback(os.close, file)
-            fcntl.flock(file, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
-        yield
+def _turn(is_alone: bool) -> AbstractContextManager[None]:
+    """The lock that all of a user's probes on this machine share, held exclusively if `is_alone`."""
+    lock = ReadWriteLock(Path(tempfile.gettempdir(), f"gpubench-probes-{digest(psutil.Process().username())}.db"))
+    return lock.write_lock() if is_alone else lock.read_lock()
 
 
 class _Watch:
