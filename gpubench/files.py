@@ -1,11 +1,14 @@
-"""Where caches live, what they are keyed on, and how a file is replaced without ever being half-written."""
+"""Where caches live, what they are keyed on, and how a file is sealed, and replaced all at once."""
 
 import hashlib
 import json
 import os
+import shutil
 import uuid
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from io import BytesIO
 from itertools import accumulate
 from pathlib import Path
 
@@ -65,6 +68,22 @@ def _newest_first(file: tuple[os.stat_result, Path]) -> float:
     return -file[0].st_mtime
 
 
+def _zip_seal(archive: zipfile.ZipFile) -> bytes:
+    return f"Written by gpubench-{digest([(one.filename, one.CRC) for one in archive.infolist()])}".encode()
+
+
+def seal_zip(content: BytesIO) -> None:
+    """Puts a checksum of the members in the archive's comment."""
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.comment = _zip_seal(archive)
+
+
+def is_sealed_zip(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+        return archive.comment == _zip_seal(archive)
+    return False
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replaces a file so that readers see the old one or the new, even if the writer dies. Follows a link."""
     path = Path(os.path.realpath(path))
@@ -75,6 +94,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        with suppress(OSError):  # it is new, or its file system has no modes
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,9 +5,11 @@ import typer
 from typer import Argument, Option
 
 from gpubench.cli import options as o
+from gpubench.cli.groups import ReportFlags, with_groups
 from gpubench.errors import InputError
 
 
+@with_groups
 def compare(
     results: Annotated[list[Path], Argument(metavar="BASE OTHER...", help="Result files, or folders of them.")],
     best: Annotated[bool, Option("--best", help="Compare each device's fastest backend for a case.")] = False,
@@ -23,22 +25,23 @@ def compare(
     passes: o.Passes = None,
     dtypes: Annotated[list[str] | None, Option("--dtype", metavar="DTYPE", help="Only this dtype. Repeatable.")] = None,
     threshold: o.Threshold = None,
-    format_: o.Format = None,
-    out: o.ReportOut = None,
+    *,
+    output: ReportFlags,
 ) -> None:
     """Compare results from any machines with the first. Needs no device."""
     from gpubench.analysis.comparison import THRESHOLD
     from gpubench.analysis.sides import read_timed
-    from gpubench.cli.output import emit, warn
+    from gpubench.cli.output import warn
     from gpubench.report.comparing import Question, page_of_table
     from gpubench.suite import Selection
 
-    is_for_ci = format_ in ("junit", "github-benchmark") or (out is not None and out.suffix.lower() == ".xml")
+    endings = {path.suffix.lower() for path in (output.out, *(output.save or ())) if path}
+    is_for_ci = output.format_ in ("junit", "github-benchmark") or ".xml" in endings
     by_case = full or fail_on_slower or is_for_ci
     selection = Selection(layers or (), passes or (), dtypes or ())
     question = Question(best, o.share(threshold, THRESHOLD), by_case, fail_on_slower, selection, prices or ())
     page = page_of_table(read_timed(results, warn), question)
-    emit(page, format_, out, full)
+    output.emit(page, full)
     if page.exit_code > 1:
         raise InputError("--fail-on-slower: no case can be compared with the base's, so nothing was judged")
     raise typer.Exit(page.exit_code)

@@ -1,10 +1,10 @@
-from gpubench.cli import options as o
+from gpubench.cli.groups import ReportFlags, with_groups
 
 
-def devices(format_: o.Format = None, out: o.ReportOut = None) -> None:
+@with_groups
+def devices(*, output: ReportFlags) -> None:
     """List the devices that a run can use."""
-    from gpubench.cli.output import emit
     from gpubench.report.machine import devices_page
     from gpubench.runner.doctor import find_devices
 
-    emit(devices_page(find_devices()), format_, out)
+    output.emit(devices_page(find_devices()))

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from gpubench.cli import options as o
+from gpubench.cli.groups import ReportFlags, with_groups
 from gpubench.errors import MachineError
 from gpubench.units import counted
 
@@ -14,34 +15,31 @@ Result = Annotated[Path, Argument(metavar="FILE", help="The result to judge.")]
 HistoryFolder = Annotated[Path, Option("--history", metavar="DIR", help="The folder of earlier results.")]
 
 
+@with_groups
 def gate(
     file: Result,
     history: HistoryFolder,
     threshold: o.Threshold = None,
     confirm: Annotated[bool, Option("--confirm", help="Measure suspects again now, rather than wait a night.")] = False,
     plugins: o.Plugins = None,
-    save: o.Save = None,
-    format_: o.Format = None,
     full: o.Full = False,
-    out: o.ReportOut = None,
+    *,
+    output: ReportFlags,
 ) -> None:
     """Judge a result against earlier ones, and exit 1 on a regression."""
-    from gpubench.cli.output import emit, require_places, say, warn
+    from gpubench.cli.output import say, warn
     from gpubench.results.store import read_run, store_judging
     from gpubench.tracking.judging import Judge
 
     run = read_run(file)
     judge = Judge(run, history, o.share(threshold, None), warn)
-    require_places(out, *save or ())
     if confirm and judge.confirm(plugins or [], say):
         try:
             store_judging(run)
         except MachineError as error:
             warn(str(error))
     page = judge.page()
-    emit(page, format_, out, full)
-    for path in save or ():
-        emit(page, None, path)
+    output.emit(page, full)
     raise typer.Exit(page.exit_code)
 
 

@@ -1,18 +1,21 @@
-"""Groups of options that the commands which run kernels share. A command takes a group as one parameter."""
+"""Groups of options that commands share. A command takes a group as one parameter."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpubench.cli import options as o
 from gpubench.errors import InputError
 
+if TYPE_CHECKING:
+    from gpubench.report import Page
+
 
 @dataclass(frozen=True)
 class Group:
-    """Each field is an option, and is named after the keyword of `gpubench.run` that it sets."""
+    """Each field is an option, and is named after the keyword of `gpubench.run` that it sets, if it sets one."""
 
     def keywords(self) -> dict[str, Any]:
         """The options that were given. A switch called no_x sets the keyword x."""
@@ -81,6 +84,29 @@ class ClusterFlags(Group):
 
     def asks_for_many(self, device: str) -> bool:
         return self.cluster is not None or device.strip().lower() == "all"
+
+
+@dataclass(frozen=True)
+class ReportFlags(Group):
+    """Where a report goes. A place that cannot take it is refused before the command starts."""
+
+    format_: o.Format = None
+    out: o.ReportOut = None
+    save: o.Save = None
+    force: o.Force = False
+
+    def __post_init__(self) -> None:
+        if self.out or self.save:
+            from gpubench.cli.output import require_places
+
+            require_places(self.out, *self.save or (), force=self.force)
+
+    def emit(self, page: "Page", full: bool = False) -> None:
+        from gpubench.cli.output import emit
+
+        emit(page, self.format_, self.out, full, self.force)
+        for path in self.save or ():
+            emit(page, None, path, force=self.force)
 
 
 def keywords_of(*groups: Group) -> dict[str, Any]:

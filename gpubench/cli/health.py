@@ -17,6 +17,7 @@ def health(
     timeout: o.Timeout = None,
     labels: LabelFlags,
     out: o.ResultOut = None,
+    force: o.Force = False,
     format_: o.Format = None,
     full: o.Full = False,
     remote: ClusterFlags,
@@ -34,7 +35,7 @@ def health(
     from gpubench.suite.reader import bundled_suites
 
     suite, errors = str(bundled_suites()["health"]), list[str]()
-    keywords = keywords_of(labels) | {"device": device, "out": out, "seconds": seconds, "tune": False}
+    keywords = keywords_of(labels) | {"device": device, "out": out, "force": force, "seconds": seconds, "tune": False}
     keywords["timeout"] = (Options() if timeout is None else Options(timeout=timeout)).timeout + seconds
     is_folder = out is not None and out.suffix != ".json"
     if remote.cluster or (remote.asks_for_many(device) and (is_folder or len(chosen_devices(keywords)) > 1)):

@@ -4,22 +4,24 @@ from typing import Annotated
 from typer import Argument
 
 from gpubench.cli import options as o
+from gpubench.cli.groups import ReportFlags, with_groups
 from gpubench.errors import InputError
 
 
+@with_groups
 def history(
     folder: Annotated[Path, Argument(metavar="DIR", help="A folder of results.")],
     layers: o.Layers = None,
     threshold: o.Threshold = None,
-    format_: o.Format = None,
     full: o.Full = False,
-    out: o.ReportOut = None,
+    *,
+    output: ReportFlags,
 ) -> None:
     """Show each case's trend and change points. Needs no device."""
     from gpubench.analysis.changes import LEAST_CHANGE
     from gpubench.analysis.choice import matching
     from gpubench.analysis.trends import trends
-    from gpubench.cli.output import emit, warn
+    from gpubench.cli.output import warn
     from gpubench.report.history import history_page
     from gpubench.results.acceptance import read_acceptances
     from gpubench.results.table import read_table
@@ -33,4 +35,4 @@ def history(
     cases, findings = trends(table, read_acceptances(folder, warn), least)
     cases = cases[matching(cases["layer"], layers or (), f"layer in {folder}")]
     findings = findings[findings["layer"].isin(cases["layer"])] if layers else findings
-    emit(history_page(cases, findings), format_, out, full)
+    output.emit(history_page(cases, findings), full)

@@ -28,6 +28,7 @@ def nightly(
         "results/nightly"
     ),
     reports: Annotated[Path, Option(metavar="DIR", help="Where tonight's reports go.")] = Path("build/nightly"),
+    force: o.Force = False,
     threshold: o.Threshold = None,
     device: o.Devices = "auto",
     selection: SelectionFlags,
@@ -54,6 +55,6 @@ def nightly(
             return {"": runner.run(suite, progress=progress, out=out, **keywords)}
 
     night = Night(history, reports, o.share(threshold, None), say, lambda page: emit(page, None))
-    code = night.run(suite, measure, None if remote.cluster else selection.plugins or ())
+    code = night.run(suite, measure, None if remote.cluster else selection.plugins or (), force)
     say(f"The reports are in {reports}.")
     raise typer.Exit(code)

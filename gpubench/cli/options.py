@@ -79,7 +79,7 @@ Step = Annotated[
     bool | None, _option("--step/--no-step", "", "Also time the whole step as one launch; by default, for a model.")
 ]
 Full = Annotated[bool, Option("--full", help="List every row, where a long table would be cut.")]
-Force = Annotated[bool, Option("--force", help="Replace a file that exists.")]
+Force = Annotated[bool, Option("--force", help="Replace a file that would otherwise be kept.")]
 Timeout = Annotated[
     float | None, _option("--timeout", "SECONDS", "How long one trial or measurement may take: by default 900.")
 ]

@@ -17,17 +17,17 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
-def require_places(*places: Path | None) -> None:
+def require_places(*places: Path | None, force: bool = False) -> None:
     """Fails before the work if a report could not go to one of these."""
     for place in places:
         if place and not is_stream(place):
-            require_room(place, Content.REPORT)
+            require_room(place, Content.REPORT, force)
 
 
-def emit(page: Page, format_: str | None, out: Path | None = None, full: bool = False) -> None:
+def emit(page: Page, format_: str | None, out: Path | None = None, full: bool = False, force: bool = False) -> None:
     page.full |= full
     if out is None:
         render(page, format_ or "table")
         return
-    save(page, out, format_)
+    save(page, out, format_, force)
     say(f"Wrote {out}")

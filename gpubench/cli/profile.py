@@ -13,6 +13,7 @@ def profile(
     timing: TimingFlags,
     labels: LabelFlags,
     out: o.ResultOut = None,
+    force: o.Force = False,
     format_: o.Format = None,
     full: o.Full = False,
 ) -> None:
@@ -24,5 +25,5 @@ def profile(
     if format_ in ("junit", "github-benchmark"):
         raise InputError(f"--format {format_} is not for profile; use gpubench run")
     plugins = [part for path in selection.plugins or () for part in ("--plugin", str(path))]
-    keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "out": out}
+    keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "out": out, "force": force}
     execute(runner.run, suite, keywords, lambda result: profile_page(result, [suite, *plugins]), format_, full=full)

@@ -4,19 +4,21 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpubench.cli import options as o
+from gpubench.cli.groups import ReportFlags, with_groups
 
 
+@with_groups
 def report(
     file: Annotated[Path, Argument(metavar="FILE", help="A result file, or a folder for its newest.")],
     trials: Annotated[bool, Option("--trials", help="List every tile that was tried, with its outcome.")] = False,
-    format_: o.Format = None,
     full: o.Full = False,
-    out: o.ReportOut = None,
+    *,
+    output: ReportFlags,
 ) -> None:
     """Print a saved result. Needs no device."""
-    from gpubench.cli.output import emit, warn
+    from gpubench.cli.output import warn
     from gpubench.report.run import run_page, trials_page
     from gpubench.results.skimming import newest_run
 
     newest = newest_run(file, warn)
-    emit(trials_page(newest) if trials else run_page(newest), format_, out, full)
+    output.emit(trials_page(newest) if trials else run_page(newest), full)

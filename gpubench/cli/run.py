@@ -22,12 +22,18 @@ def run(
     step: o.Step = None,
     labels: LabelFlags,
     out: o.ResultOut = None,
+    force: o.Force = False,
     format_: o.Format = None,
     full: o.Full = False,
     remote: ClusterFlags,
 ) -> None:
     """Tune, check and time a suite; save the result and print it."""
-    keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "step": step, "out": out}
+    keywords = keywords_of(selection, tiles, timing, labels) | {
+        "device": device,
+        "step": step,
+        "out": out,
+        "force": force,
+    }
     from gpubench import runner
     from gpubench.cli.modules import suite_of_module
     from gpubench.cli.progress import execute

@@ -1,6 +1,8 @@
 from gpubench.cli import options as o
+from gpubench.cli.groups import ReportFlags, with_groups
 
 
+@with_groups
 def show(
     suite: o.Suite,
     layers: o.Layers = None,
@@ -8,8 +10,8 @@ def show(
     dtypes: o.DTypes = None,
     batches: o.Batches = None,
     plugins: o.Plugins = None,
-    format_: o.Format = None,
-    out: o.ReportOut = None,
+    *,
+    output: ReportFlags,
 ) -> None:
     """List a suite's cases with their shapes, FLOPs and memory. Needs no device."""
     from gpubench.plugin import load_plugins
@@ -21,9 +23,9 @@ def show(
     selection = Selection(layers or (), passes or (), dtypes or (), batches or ())
     entries = expand(loaded, selection)
     # Only now, so that a refusal does not wait for pandas.
-    from gpubench.cli.output import emit, warn
+    from gpubench.cli.output import warn
     from gpubench.report.suite import suite_page
 
     if doubt := batch_doubt(loaded, selection):
         warn(f"{doubt}.")
-    emit(suite_page(loaded, entries), format_, out)
+    output.emit(suite_page(loaded, entries))

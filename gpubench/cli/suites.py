@@ -1,10 +1,10 @@
-from gpubench.cli import options as o
+from gpubench.cli.groups import ReportFlags, with_groups
 
 
-def suites(format_: o.Format = None, out: o.ReportOut = None) -> None:
+@with_groups
+def suites(*, output: ReportFlags) -> None:
     """List the bundled suites."""
-    from gpubench.cli.output import emit
     from gpubench.report.suite import suites_page
     from gpubench.suite.reader import bundled_suites, load_suite
 
-    emit(suites_page([load_suite(path) for path in bundled_suites().values()]), format_, out)
+    output.emit(suites_page([load_suite(path) for path in bundled_suites().values()]))

@@ -15,6 +15,7 @@ def verify(
     selection: SelectionFlags,
     tiles: TileFlags,
     out: o.ResultOut = None,
+    force: o.Force = False,
     format_: o.Format = None,
     full: o.Full = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Save each case's tensors here as .npz.")] = None,
@@ -32,5 +33,5 @@ def verify(
     from gpubench.report.run import verify_page
 
     checks = {"dump": dump, "all_tiles": all_tiles, "chain": chain, "images": images}
-    keywords = keywords_of(selection, tiles) | checks | {"device": device, "out": out}
+    keywords = keywords_of(selection, tiles) | checks | {"device": device, "out": out, "force": force}
     execute(runner.verify, suite, keywords, verify_page, format_, saves=False, full=full)

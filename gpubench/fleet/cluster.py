@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, MachineError
 from gpubench.fleet.lineup import Lineup, Start
-from gpubench.fleet.member import Member, State, Watcher, prepared, save
+from gpubench.fleet.member import Member, State, Watcher, prepared, require_places, save
 from gpubench.results import read_run
 from gpubench.results.store import decoded, encoded
 from gpubench.runner.options import Place
@@ -179,6 +179,7 @@ def run_on_cluster(
     """Takes the keywords of `gpubench.run`, but `out` is a folder. Plugins need the same paths everywhere."""
     suite, watching = prepared(source, options), watcher or Watcher()
     out, earlier = options.pop("out", None), options.pop("tiles_from", None)
+    force = options.pop("force", False)
     tiles = encoded(read_run(earlier)) if earlier else None
     options["plugins"] = [str(Path(path).resolve()) for path in options.get("plugins", ())]
     with _connect(
@@ -186,6 +187,7 @@ def run_on_cluster(
     ) as client:
         cluster = _Cluster(client, stall)
         members = _members(cluster, options, watching)
+        require_places(members, out, force)
         lineup, tasks, running = (
             Lineup(members, options | {"tiles_from": earlier}),
             list[_Task](),
@@ -219,7 +221,7 @@ def run_on_cluster(
                 cancel(channel)
             elif answer["run"]:
                 member.run = decoded(answer["run"], member.name)
-                save(member, out)
+                save(member, out, force)
             watching.ended(member)
             begin_all(lineup.after(member))
 

@@ -9,7 +9,17 @@ from typing import Any
 
 from gpubench.errors import MachineError
 from gpubench.fleet.lineup import Lineup, Start
-from gpubench.fleet.member import Member, Relay, State, Watcher, chosen_devices, prepared, result_path, run_one
+from gpubench.fleet.member import (
+    Member,
+    Relay,
+    State,
+    Watcher,
+    chosen_devices,
+    prepared,
+    require_places,
+    result_path,
+    run_one,
+)
 from gpubench.results import write_run
 from gpubench.runner.options import Place
 from gpubench.suite import Suite
@@ -19,6 +29,7 @@ def run_locally(source: Suite | Place, *, watcher: Watcher | None = None, **opti
     """Takes the keywords of `gpubench.run`, but `out` is a folder."""
     suite, watching, stopped = prepared(source, options), watcher or Watcher(), threading.Event()
     members = [Member(options.get("machine") or platform.node(), device) for device in chosen_devices(options)]
+    require_places(members, options.get("out"), options.get("force", False))
     lineup, ended = Lineup(members, options), queue.SimpleQueue[Member]()
 
     def work(start: Start) -> None:

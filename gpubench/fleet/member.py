@@ -10,7 +10,7 @@ from gpubench.devices import DeviceInfo, parse_device
 from gpubench.errors import GpubenchError, InputError, MachineError
 from gpubench.plugin import load_plugins
 from gpubench.results import CaseResult, Run, read_run, write_run
-from gpubench.results.destination import Content, require_room
+from gpubench.results.destination import Content, beside, holds_times, require_room, supersedes_times
 from gpubench.results.store import default_path, slug
 from gpubench.runner import Progress, run
 from gpubench.runner.doctor import find_devices
@@ -123,6 +123,13 @@ def result_path(member: Member, out: Place | None) -> Path | None:
     )
 
 
+def require_places(members: Iterable[Member], out: Place | None, force: bool) -> None:
+    """Fails before any device starts if one's result could not be saved."""
+    for member in members:
+        if member.device and (path := result_path(member, out)):
+            require_room(path, Content.RESULT, force)
+
+
 def run_one(suite: Suite, device: DeviceInfo, options: dict[str, Any], relay: Relay) -> tuple[Run | None, str | None]:
     """Whatever was measured, and why the run stopped early if it did."""
     try:
@@ -133,11 +140,13 @@ def run_one(suite: Suite, device: DeviceInfo, options: dict[str, Any], relay: Re
         return relay.run, f"{type(error).__name__}: {error}"
 
 
-def save(member: Member, out: Place | None) -> None:
+def save(member: Member, out: Place | None, force: bool) -> None:
     assert member.run is not None
     path = result_path(member, out) or default_path(member.run)
     try:
-        require_room(path, Content.RESULT)
+        require_room(path, Content.RESULT, force)
+        if not (force or supersedes_times(member.run)) and holds_times(path):
+            path = beside(path, member.run)
         write_run(member.run, path)
         member.run.path = str(path)
     except (OSError, InputError) as error:

@@ -97,7 +97,7 @@ def write_results(found: Found, source: Path, out: Path, only: str | None, force
     ]
     paths = [out] if is_file else [out / slug(source.stem) / f"{name}.json" for name in names]
     for path in paths:
-        require_room(path, Content.RESULT if force else Content.IMPORTED)
+        require_room(path, Content.IMPORTED, force)
     for device, path in zip(devices, paths, strict=True):
         try:
             write_run(_run(found, source, device, by_device[device]), path)

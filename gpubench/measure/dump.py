@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpubench.files import write_atomically
+from gpubench.files import seal_zip, write_atomically
 from gpubench.measure.data import forward_outputs, seeded
 from gpubench.ops import Arrays, Case
 
@@ -22,4 +22,5 @@ def write_dump(path: Path, case: Case, inputs: Arrays, outputs: Arrays) -> None:
     arrays |= op.dumped(arrays)
     content = BytesIO()
     np.savez(content, **arrays)  # type: ignore[arg-type]
+    seal_zip(content)
     write_atomically(path, content.getvalue())

@@ -17,6 +17,7 @@ from gpubench.files import write_atomically
 from gpubench.report.ci import as_github_benchmark, as_junit
 from gpubench.report.page import Page, Table, is_missing
 from gpubench.results.destination import REPORT_FORMATS, Content, require_room
+from gpubench.results.seal import sealed
 from gpubench.text import printable
 
 _MOST_LAID_OUT = 500  # rows; rich takes about a millisecond for each
@@ -47,16 +48,16 @@ def is_stream(out: Path) -> bool:
     return out.exists() and not out.is_file() and not out.is_dir()
 
 
-def save(page: Page, out: Path, format_: str | None = None) -> None:
-    """By default in the format of the file's ending."""
-    text = StringIO()
-    render(page, format_ or REPORT_FORMATS.get(out.suffix.lower(), "table"), text)
+def save(page: Page, out: Path, format_: str | None = None, force: bool = False) -> None:
+    """Writes a sealed file, by default in the format of its ending."""
+    text, format_ = StringIO(), format_ or REPORT_FORMATS.get(out.suffix.lower(), "table")
+    render(page, format_, text)
     try:
         if is_stream(out):
             out.write_text(text.getvalue(), encoding="utf-8")
         else:
-            require_room(out, Content.REPORT)
-            write_atomically(out, text.getvalue().encode(errors="replace"))
+            require_room(out, Content.REPORT, force)
+            write_atomically(out, sealed(text.getvalue().encode(errors="replace").decode(), format_).encode())
     except OSError as error:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
 

@@ -1,66 +1,76 @@
-"""Decides what may be written where. A file's kind is found by reading it."""
+"""Decides what may be written where. A file's kind is found by reading it, never from its name."""
 
-import json
 import tempfile
-import tomllib
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
 from gpubench.errors import InputError
+from gpubench.files import is_sealed_zip
+from gpubench.results.format import Run
+from gpubench.results.seal import is_sealed
 from gpubench.results.store import read_run
 
 REPORT_FORMATS = {".csv": "csv", ".json": "json", ".md": "markdown", ".html": "html", ".htm": "html", ".xml": "junit"}
-_PLAIN_ENDINGS = ("", ".txt", ".log", ".out")
+_MOST_BYTES = 2**30  # no result or report is larger, and a model's weights must not be read to learn that
 
 
 class Content(Enum):
+    NOTHING = "empty"
     RESULT = "a timed result"
+    UNTIMED = "a result of run"
     CHECKS = "a result of verify"
     IMPORTED = "a result of import"
     REPORT = "a report"
-    SUITE = "a suite"
-    OTHER = "not a file that gpubench wrote, or is damaged"
+    DUMP = "a dump"
+    OTHER = "not a file that gpubench wrote, or has been changed since"
 
 
-# What each may take the place of, besides an empty file.
-_REPLACES = {
-    Content.RESULT: (Content.RESULT, Content.CHECKS, Content.IMPORTED),
-    Content.CHECKS: (Content.CHECKS,),
-    Content.IMPORTED: (Content.IMPORTED,),
-    Content.REPORT: (Content.REPORT,),
-}
+_RESULTS = (Content.RESULT, Content.UNTIMED, Content.CHECKS, Content.IMPORTED)
 
 
 def content_of(path: Path) -> Content:
+    if not (path.is_file() and (size := path.stat().st_size)):
+        return Content.NOTHING
+    if is_sealed_zip(path):
+        return Content.DUMP
+    if size > _MOST_BYTES:
+        return Content.OTHER
     with suppress(InputError):
         run = read_run(path)
-        return Content.IMPORTED if run.imported else Content.CHECKS if run.is_verify else Content.RESULT
-    raw = path.read_bytes()
-    with suppress(ValueError, RecursionError):
-        if tomllib.loads(raw.decode("utf-8-sig")).keys() & {"layer", "layers"}:
-            return Content.SUITE
-    if path.suffix.lower() == ".json" or raw.lstrip().startswith(b"{"):  # a report in JSON is a list of rows
-        with suppress(ValueError, RecursionError):
-            return Content.REPORT if isinstance(json.loads(raw), list) else Content.OTHER
-        return Content.OTHER
-    # A report in any other format is text that could be anyone's, so only its ending can speak for it.
-    is_report = path.suffix.lower() in (*REPORT_FORMATS, *_PLAIN_ENDINGS) and b"\0" not in raw
-    return Content.REPORT if is_report else Content.OTHER
+        timed = Content.RESULT if _has_times(run) else Content.UNTIMED
+        return Content.IMPORTED if run.imported else Content.CHECKS if run.is_verify else timed
+    return Content.REPORT if is_sealed(path.read_text("utf-8-sig", "replace")) else Content.OTHER
 
 
-def require_room(path: Path, content: Content) -> None:
+def _has_times(run: Run) -> bool:
+    return any(case.median_ms is not None for case in run.cases)
+
+
+def holds_times(path: Path) -> bool:
+    return content_of(path) in (Content.RESULT, Content.IMPORTED)
+
+
+def supersedes_times(run: Run) -> bool:
+    """Whether it may take the place of a timed result."""
+    return run.complete and _has_times(run)
+
+
+def beside(path: Path, run: Run) -> Path:
+    return path.with_stem(f"{path.stem}-{run.id}")
+
+
+def require_room(path: Path, content: Content, force: bool = False) -> None:
     """Fails now, rather than after the work, if this cannot be written here or would replace something else."""
     try:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder; give --out a file name")
-        if path.exists() and (not path.is_file() or path.stat().st_size):
-            found = content_of(path) if path.is_file() else Content.OTHER
-            if found not in _REPLACES.get(content, ()):
-                what = "not a result file" if found is Content.REPORT else found.value
-                advice = "choose another place" + ", or pass --force" * (content is Content.IMPORTED)
-                raise InputError(f"{path} exists and is {what}; it was left as it is, so {advice}")
-        if content is not Content.REPORT and REPORT_FORMATS.get(path.suffix.lower(), "json") != "json":
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is {'a folder' if path.is_dir() else 'a device or a pipe'}; give a file name")
+        replaced = (Content.NOTHING, *(_RESULTS if content is Content.RESULT else [content]))
+        if not force and (found := content_of(path)) not in replaced:
+            raise InputError(
+                f"{path} exists and is {found.value}; it was left as it is, so choose another place or pass --force"
+            )
+        if content in _RESULTS and REPORT_FORMATS.get(path.suffix.lower(), "json") != "json":
             raise InputError(
                 f"--out: a result is JSON, so name it {path.with_suffix('.json')}; "
                 f"gpubench report {path.with_suffix('.json')} --out {path} then makes that report"
@@ -69,5 +79,4 @@ def require_room(path: Path, content: Content) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError) as error:  # the second is for a loop of links
-        cause = getattr(error, "strerror", error)
-        raise InputError(f"cannot write {path}: {cause}; choose another place with --out") from None
+        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}; choose another place") from None

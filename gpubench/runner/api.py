@@ -1,6 +1,5 @@
 """`run` and `verify`: a suite in, a result out."""
 
-import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
 from gpubench.results.destination import Content, require_room
 from gpubench.results.roofline import VENDOR
-from gpubench.runner.checked import CheckedRun
+from gpubench.runner.checked import CheckedRun, dump_paths
 from gpubench.runner.context import Context
 from gpubench.runner.earlier import EarlierTiles
 from gpubench.runner.images import load_images
@@ -132,12 +131,12 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
     images = load_images(Path(options.images), entries, warn) if options.images else None
     earlier = EarlierTiles(read_run(options.tiles_from)) if options.tiles_from else None
     if options.out:
-        require_room(Path(options.out), Content.RESULT if timed else Content.CHECKS)
-    if options.dump:
-        require_room(Path(options.dump, f"{uuid.uuid4().hex}.npz"), Content.OTHER)
+        require_room(Path(options.out), Content.RESULT if timed else Content.CHECKS, options.force)
     with Supervisor(opening_of(options, timed), options.timeout, warn) as worker:
         hello = worker.hello()
         jobs, effort = jobs_of(entries, hello, options), options.effort(hello.device.kind, suite.trials)
+        for path in dump_paths(jobs, options.checking.dump).values():
+            require_room(path, Content.DUMP, options.force)
         recorder, complete = Recorder(suite, hello, options.labels, timed, warn), False
         recorder.run.settings = _settings(options, effort, timed)
         compilers = CompilerPool(core_count(), warn)

@@ -28,7 +28,7 @@ _TILES_AHEAD = 64  # with --all-tiles, those that are handed to the compilers at
 class CheckedRun:
     def __init__(self, context: Context, checking: Checking) -> None:
         self._context, self._checking = context, checking
-        self._batches = Counter(layer for layer, _ in {(entry.layer, entry.case.op.batch) for entry, _ in context.jobs})
+        self._dumps = dump_paths(context.jobs, checking.dump)
         self._plans = {(entry, job): context.plan(entry, job) for entry, job in context.jobs}
         self._builds = {
             key: start_builds(context.worker, context.compilers, key[1], [plan.start])[0]
@@ -42,7 +42,7 @@ class CheckedRun:
             if not isinstance(plan, Plan):
                 self._context.record(entry, job, JobResult(plan))
                 continue
-            outcome = attempt(self._context.worker, Verify(job, plan.start, self._dump_path(entry, job)))
+            outcome = attempt(self._context.worker, Verify(job, plan.start, self._dumps.get((entry, job))))
             job_result = JobResult(outcome, plan.start, plan.start_source).under(plan)
             if self._checking.all_tiles:
                 job_result = self._with_other_tiles(job, plan, job_result, outcome)
@@ -77,7 +77,7 @@ class CheckedRun:
         plan = self._ready(entry, job)
         if not isinstance(plan, Plan):
             return JobResult(plan)
-        outcome = attempt(self._context.worker, VerifyLink(job, plan.start, place, self._dump_path(entry, job)))
+        outcome = attempt(self._context.worker, VerifyLink(job, plan.start, place, self._dumps.get((entry, job))))
         return JobResult(outcome, plan.start, plan.start_source).under(plan)
 
     def _with_other_tiles(
@@ -103,15 +103,20 @@ class CheckedRun:
                     job_result = replace(job_result, outcome=outcome, tile=tile, tile_source="tuned")
         return replace(job_result, trials=trials)
 
-    def _dump_path(self, entry: Entry, job: Job) -> Path | None:
-        if self._checking.dump is None:
-            return None
+
+def dump_paths(jobs: list[tuple[Entry, Job]], folder: Path | None) -> dict[tuple[Entry, Job], Path]:
+    if folder is None:
+        return {}
+    batches = Counter(layer for layer, _ in {(entry.layer, entry.case.op.batch) for entry, _ in jobs})
+    paths = {}
+    for entry, job in jobs:
         case, layer = job.case, quote(entry.layer, safe="")
         layer = layer if len(layer) <= 160 else f"{layer[:130]}-{digest(layer)}"  # file systems stop at 255 bytes
         parts = [layer, case.pass_, case.dtype, job.backend]
         parts += [quote(job.kernel, safe="")] if job.kernel != "builtin" else []
-        parts += [f"b{case.op.batch}"] if self._batches[entry.layer] > 1 else []
-        return self._checking.dump / ".".join([*parts, "npz"])
+        parts += [f"b{case.op.batch}"] if batches[entry.layer] > 1 else []
+        paths[entry, job] = folder / ".".join([*parts, "npz"])
+    return paths
 
 
 def _as_trial(tile: Tile, outcome: Passed | Failed | Skipped) -> Trial:

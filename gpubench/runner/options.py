@@ -14,8 +14,6 @@ from gpubench.tuning.effort import DEFAULT_TRIALS, PROFILES, Effort
 from gpubench.worker.requests import Sampling
 from gpubench.worker.supervisor import DEFAULT_TIMEOUT_S
 
-__all__ = ["Checking", "Labels", "Options", "Place"]
-
 Place = str | os.PathLike[str]
 
 
@@ -26,6 +24,7 @@ class Labels:
     machine: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     out: Path | None = None
+    force: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,7 @@ class Options:
     machine: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     out: Place | None = None
+    force: bool = False
     dump: Place | None = None
     all_tiles: bool = False
     chain: bool = False
@@ -104,7 +104,7 @@ class Options:
 
     @property
     def labels(self) -> Labels:
-        return Labels(self.machine, dict(self.tags), Path(self.out) if self.out else None)
+        return Labels(self.machine, dict(self.tags), Path(self.out) if self.out else None, self.force)
 
     @property
     def sampling(self) -> Sampling:

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpubench.results import CaseResult, Run, write_run
-from gpubench.results.destination import Content, require_room
+from gpubench.results.destination import Content, beside, holds_times, require_room, supersedes_times
 from gpubench.results.format import Machine, StepResult, SuiteRecord, case_facts
 from gpubench.results.roofline import ABOVE_CEILING, roofline
 from gpubench.results.store import default_path, record
@@ -60,8 +60,13 @@ class Recorder:
         )
         self._path = labels.out or (default_path(self.run) if save else None)
         self._saved_at, self._saving_s = 0.0, 0.0
+        # A timed result stays where it is, with this one beside it, until this one is whole.
+        self._earlier: Path | None = None
         if self._path:
-            require_room(self._path, Content.RESULT if save else Content.CHECKS)
+            require_room(self._path, Content.RESULT if save else Content.CHECKS, labels.force)
+            if not labels.force and holds_times(self._path):
+                self._earlier, self._path = self._path, beside(self._path, self.run)
+        self._earlier_stamp = _stamp(self._earlier)
         self._left = _stamp(self._path)
 
     def add(self, entry: Entry, job: Job, job_result: JobResult) -> CaseResult:
@@ -109,12 +114,28 @@ class Recorder:
             self.run.path = None
             if self._save():
                 self._warn(f"the result was saved as {self._path} instead.")
+        if self._earlier and self.run.path:
+            self._take_place_of(self._earlier, Path(self.run.path))
+
+    def _take_place_of(self, earlier: Path, own: Path) -> None:
+        if not supersedes_times(self.run):
+            lack = "timed nothing" if self.run.complete else "did not finish"
+            self._warn(f"this run {lack}, so the timed result in {earlier} is kept, and it is saved as {own}.")
+        elif _stamp(earlier) not in (self._earlier_stamp, None):
+            self._warn(f"something else has written {earlier} since this run began, so it is saved as {own}.")
+        else:
+            try:
+                write_run(self.run, earlier)
+                self.run.path = str(earlier)
+                own.unlink()
+            except OSError as error:
+                self._warn(f"cannot move {own} to {earlier}: {error.strerror}.")
 
     def _save(self) -> bool:
         began = time.monotonic()
         self.run.seconds = round(began - self._began, 2)
         if self._path and _stamp(self._path) not in (self._left, None):
-            taken, self._path = self._path, self._path.with_stem(f"{self._path.stem}-{self.run.id}")
+            taken, self._path = self._path, beside(self._path, self.run)
             self._warn(f"something else has written {taken} since this run began, so it is saved as {self._path}.")
         if self._path:
             try:

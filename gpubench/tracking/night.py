@@ -19,15 +19,19 @@ from gpubench.report.render import save
 from gpubench.report.run import run_page
 from gpubench.results import Run
 from gpubench.results.acceptance import read_acceptances
-from gpubench.results.destination import Content, content_of
 from gpubench.results.store import slug, store_judging
 from gpubench.results.table import read_table
 from gpubench.tracking.judging import Judge, Say
+from gpubench.tracking.reports import ALWAYS_WRITTEN, standing_reports
+from gpubench.units import listing
 
 # From where the result goes to each device's run, or why it has none, by its name. A lone device's name is empty.
 Measure = Callable[[Path], Mapping[str, Run | GpubenchError]]
 
 _VERDICTS = ("summary.md", "junit.xml")
+_IN_THE_WAY = (
+    "{}: not written by gpubench, or changed since, and left as it is; choose another --reports, or pass --force"
+)
 _UNFINISHED = "the night began at {:%Y-%m-%d %H:%M} UTC, and is still running or was stopped before this was written"
 
 
@@ -39,10 +43,16 @@ class Night:
         self._pages: list[Page] = []
         self._unwritten: set[str] = set()
 
-    def run(self, suite: str, measure: Measure, plugins: Sequence[Path] | None) -> int:
+    def run(self, suite: str, measure: Measure, plugins: Sequence[Path] | None, force: bool = False) -> int:
         """Returns the exit code. `plugins` is None for remote devices, which cannot be measured again from here."""
         began = datetime.now(UTC)
-        self._withdraw_reports(_unjudged(suite, MachineError(_UNFINISHED.format(began))))
+        earlier, in_the_way = standing_reports(self._reports, force)
+        if in_the_way:
+            refusal = InputError(_IN_THE_WAY.format(listing([str(path) for path in in_the_way])))
+            self._withdraw(earlier, _unjudged(suite, refusal))
+            raise refusal
+        fresh = [path for name in ALWAYS_WRITTEN if (path := self._reports / name) not in earlier]
+        self._withdraw(earlier + fresh, _unjudged(suite, MachineError(_UNFINISHED.format(began))))
         try:
             outcomes = measure(self._history / f"{began:%Y%m%dT%H%M%SZ}-{os.getpid()}.json")
         except GpubenchError as error:
@@ -68,14 +78,11 @@ class Night:
         codes = [page.exit_code for page in self._pages] + [MachineError.exit_code] * bool(self._unwritten)
         return 1 if 1 in codes else max(codes)
 
-    def _withdraw_reports(self, notice: Page) -> None:
+    def _withdraw(self, reports: list[Path], notice: Page) -> None:
         """Last night's reports must not stand for tonight, however tonight ends."""
-        for name in (*_VERDICTS, "index.html"):
-            self._write(notice, name)
-        for path in (*self._reports.glob("run*.html"), *self._reports.glob("benchmark*.json")):
+        for path in reports:
             with suppress(OSError):
-                if path.stem.partition("-")[0] in ("run", "benchmark") and content_of(path) is Content.REPORT:
-                    self._write(notice, path.name) if path.suffix == ".html" else path.unlink()
+                path.unlink() if path.suffix == ".json" else self._write(notice, path.name, force=True)
 
     def _judged(self, name: str, run: Run, plugins: Sequence[Path] | None) -> Page:
         if not run.path or Path(run.path).resolve().parent != self._history.resolve():
@@ -105,9 +112,9 @@ class Night:
     def _warn(self, message: str) -> None:
         self._say(f"warning: {message}")
 
-    def _write(self, page: Page, name: str, format_: str | None = None) -> None:
+    def _write(self, page: Page, name: str, format_: str | None = None, force: bool = False) -> None:
         try:
-            save(page, self._reports / name, format_)
+            save(page, self._reports / name, format_, force)
             self._unwritten.discard(name)
         except InputError as error:
             self._warn(str(error))

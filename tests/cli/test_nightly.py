@@ -16,7 +16,9 @@ from msgspec import structs
 import gpubench
 from benchmarks.kills import PLUGIN
 from gpubench.cli.options import share
-from gpubench.errors import GpubenchError
+from gpubench.errors import GpubenchError, InputError
+from gpubench.report.render import render
+from gpubench.report.run import run_page
 from gpubench.results import read_run, write_run
 from gpubench.tracking.night import Night
 from tests.runs import case, save
@@ -200,6 +202,38 @@ def test_last_nights_reports_are_withdrawn_when_a_night_starts_and_stay_so_for_a
     assert stored_night(lambda out: {"a": made(11), "b": GpubenchError("its worker was lost")}) == 1
     assert all("not judged" in Path("out", name).read_text() for name in ("run-b.html", "index.html", "summary.md"))
     assert "not judged" not in Path("out/run-a.html").read_text() and not Path("out/benchmark-b.json").exists()
+
+
+def test_a_night_keeps_other_files_and_does_not_start_if_one_is_in_the_way(night):
+    stored_night(lambda out: {"": made(10)})
+    theirs = {"junit.xml": "<testsuites/>", "run-notes.html": "<p>Mine", "benchmark-cpp.json": "[]"}
+    for name, text in theirs.items():
+        Path("out", name).write_text(text)
+    with pytest.raises(InputError, match=r"^out.junit\.xml: not written by gpubench"):
+        stored_night(lambda out: pytest.fail("it measured"))
+    assert all(Path("out", name).read_text() == text for name, text in theirs.items())
+    assert "not judged" in Path("out/summary.md").read_text()
+    assert (
+        Night(Path("h"), Path("out"), None, print, print).run("net", lambda out: {"": made(11)}, None, force=True) == 0
+    )
+    assert [name for name, text in theirs.items() if Path("out", name).read_text() != text] == ["junit.xml"]
+
+
+def test_a_night_replaces_the_unsealed_reports_of_the_first_release_but_not_one_with_notes(night, cli):
+    night([1, 2])
+    Path("out").mkdir()
+    for name, format_ in (("run.html", "html"), ("benchmark.json", "github-benchmark")):
+        with Path("out", name).open("w", encoding="utf-8") as file:
+            render(run_page(made(10)), format_, file)
+    Path("out/junit.xml").write_text(cli("gate", night.path, "--history", "h", "--format", "junit").stdout)
+    summary = "## net on Card A: the gate passes\n\nNothing fails.\n\n2 same.\n"
+    shutil.copytree("out", "released")
+    Path("out/summary.md").write_text(f"{summary}\nAsk about the driver.\n")
+    with pytest.raises(InputError, match=r"^out.summary\.md: not"):
+        stored_night(lambda out: {"": made(11)})
+    shutil.copytree("released", "out", dirs_exist_ok=True)
+    Path("out/summary.md").write_text(summary)
+    assert stored_night(lambda out: {"": made(11)}) == 0
 
 
 def test_overlapping_nights_are_both_judged_but_a_run_in_the_future_is_a_wrong_clock(night):
