@@ -58,7 +58,7 @@ PROFILES = {
         rounds=(Round(4), Round(1, True), Round(8), Round(12), Round(3, True), Round(18), Round(24), Round(4, True)),
         ahead=48,
     ),
-    "cpu": Profile(budget_s=85.0, rounds=(Round(4), Round(8), Round(12)), ahead=0, steps=6.0, least_s=20.0),
+    "cpu": Profile(budget_s=85.0, rounds=(Round(4), Round(8), Round(12)), ahead=0, steps=4.0, least_s=8.0),
 }
 
 

@@ -84,7 +84,9 @@ class Service:
     @answer.register
     def _builds(self, request: ask.ListBuilds) -> list[list[PackedBuild]]:
         kernel = self._workbench.kernel(request.job)
-        return [[PackedBuild(one.key, pickle.dumps(one)) for one in kernel.builds(tile)] for tile in request.tiles]
+        kernels = [*filter(None, [kernel, kernel.miniature()])]
+        builds = ([build for one in kernels for build in one.builds(tile)] for tile in request.tiles)
+        return [[PackedBuild(build.key, pickle.dumps(build)) for build in of_tile] for of_tile in builds]
 
     @answer.register
     def _compile(self, request: ask.Compile) -> None:
