@@ -49,7 +49,7 @@ def read_acceptances(folder: Path, skipped: Callable[[str], object]) -> list[Acc
     found = []
     for path in sorted(folder.rglob("*.accept")):
         try:
-            found.append(msgspec.json.decode(json_text(path.read_bytes()), type=Acceptance))
-        except (OSError, ValueError, RecursionError):
-            skipped(f"skipped {path}: not a readable record of gpubench accept")
+            found.append(msgspec.json.decode(json_text(path.read_bytes()), type=Acceptance, strict=False))
+        except (OSError, ValueError, RecursionError) as error:
+            skipped(f"skipped {path}: not a readable record of gpubench accept ({error})")
     return sorted(found, key=lambda acceptance: acceptance.run_started)

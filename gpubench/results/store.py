@@ -79,7 +79,7 @@ def decoded(content: bytes, place: object, kind: type[Run] = Run) -> Run:
 
 def _why_invalid(text: str, invalid: msgspec.ValidationError) -> str:
     with suppress(msgspec.DecodeError):
-        if (number := msgspec.json.decode(text, type=_Outline).format) > FORMAT:
+        if (number := msgspec.json.decode(text, type=_Outline, strict=False).format) > FORMAT:
             return f"has format {number}, but this gpubench reads up to {FORMAT}; upgrade it"
         return f"a damaged result: {invalid}"
     return "not a gpubench result: it has no 'format' number and 'cases'"

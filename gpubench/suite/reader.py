@@ -45,7 +45,8 @@ def parse_suite(text: str, path: Path) -> Suite:
     try:
         table = tomllib.loads(text, parse_float=_float)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"not valid TOML: {error}") from None
+        hint = "; it has no-break spaces, which TOML does not take for spaces" * ("\xa0" in text)
+        raise ValueError(f"not valid TOML: {error}{hint}") from None
     return _suite_of(table, path)
 
 

@@ -57,7 +57,7 @@ def _section(header: str, table: dict[str, Any]) -> str:
         keys[key] = tomlkit.inline_table() if isinstance(value, dict) else value
         if isinstance(value, dict):
             keys[key].update(value)
-    return tomlkit.dumps({header: [keys]})
+    return f"[[{header}]]\n{keys.as_string()}"
 
 
 def _shortest(value: Any) -> Any:

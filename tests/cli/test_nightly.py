@@ -60,6 +60,14 @@ def test_a_slowdown_is_suspect_then_fails_until_it_is_accepted(night, cli):
     assert [night([1.6, 1.5], code)[0] for code in (0, 1)] == ["inconclusive", "regression"]
 
 
+def test_an_acceptance_whose_numbers_were_respelled_still_counts(night, cli):
+    night([2, 2]), night([2, 2], 1)
+    cli("accept", night.path, "--history", "h")
+    (path,) = Path("h/accepted").iterdir()
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float, parse_float=str)))
+    assert night([2, 2]) == ["same", "same"]
+
+
 def test_a_wrong_or_vanished_case_and_an_incomplete_run_fail(night, cli):
     assert night([1, case(1, None, status="wrong", reason="NaN")], 1) == ["same", "wrong"]
     assert night([1, 2], 1, complete=False) == ["same", "same"]
