@@ -238,6 +238,25 @@ def test_a_file_in_another_checkout_brings_that_checkout(ab):
     assert verdicts(ab(base="out/old/mine.py", code=3)[0]) == {"mine": "mended"}
 
 
+@pytest.mark.thorough
+def test_a_package_that_was_installed_from_the_working_tree_is_named(ab, workdir, tmp_path_factory, monkeypatch):
+    site = tmp_path_factory.mktemp("site")
+    origin = json.dumps({"url": workdir.as_uri(), "dir_info": {}})
+    facts = {"METADATA": "Name: ours\n", "RECORD": "ours.py,,\n", "direct_url.json": origin}
+    write({site / "ours.py": ""} | {site / "ours-1.dist-info" / name: text for name, text in facts.items()})
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([os.environ["PYTHONPATH"], str(site)]))
+    set_plugin("import ours", MINE)
+    commit()
+    assert "the installed package ours" in ab(code=3)[1]
+
+
+@pytest.mark.thorough
+def test_the_kernels_of_a_file_that_the_base_lacks_are_new(ab):
+    git("rm", "--cached", "mine.py")
+    git("commit", "-qm", "no plugin")
+    assert verdicts(ab(code=3)[0]) == {"mine": "new"}
+
+
 def test_bad_options_are_named(repository, cli):
     assert "'nowhere' is neither a Python file nor a commit" in cli(*AB, "--base", "nowhere", code=2).stderr
     assert "--plugin" in cli("ab", "suite.toml", "--base", "HEAD", code=2).stderr
