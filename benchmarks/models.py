@@ -1,4 +1,4 @@
-"""How much of real models an import covers, and how near their layers' sum comes to the module's own time.
+"""How much of real models an import covers, and how near the measured step of their layers comes to the module's own time.
 
 It needs the transformers library. The models are built from their configs, with random weights, for inference.
 """
@@ -18,7 +18,7 @@ from gpubench.importers.found import Found
 from gpubench.importers.fusion import fuse
 from gpubench.importers.torch_model import trace
 
-LEAST_COVERED, MOST_APART = 0.9, 0.2
+LEAST_COVERED, MOST_APART = 0.9, 0.1
 Built = tuple[nn.Module, Any]
 
 
@@ -95,8 +95,8 @@ def main() -> int:
         share = covered(source)
         with tempfile.TemporaryDirectory() as folder:
             run = gpubench.run(suite_of_module(source), vendor_only=True, device="cpu", out=Path(folder, "r.json"))
-        (step,) = run.steps
-        ratio = (step.parts_ms or 0) / (step.median_ms or 1)
+        layers, step = run.steps
+        ratio = (layers.median_ms or 0) / (step.median_ms or 1)
         print(
             f"{name}: {share:.1%} covered; module {step.median_ms or 0:.0f} ms, its layers {ratio:.2f} of that",
             flush=True,

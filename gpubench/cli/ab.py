@@ -4,7 +4,7 @@ import typer
 from typer import Option
 
 from gpubench.cli import options as o
-from gpubench.cli.groups import SelectionFlags, with_groups
+from gpubench.cli.groups import ReportFlags, SelectionFlags, with_groups
 
 
 @with_groups
@@ -25,12 +25,9 @@ def ab(
     budget: o.Budget = None,
     timeout: o.Timeout = None,
     no_flush: o.NoFlush = False,
-    save: o.Save = None,
-    format_: o.Format = None,
-    out: o.ReportOut = None,
+    output: ReportFlags,
 ) -> None:
     """Time a plugin's kernels against a commit's. Exit 1 if one is slower or wrong, and 3 if one is not compared."""
-    from gpubench.cli.output import emit, require_places
     from gpubench.cli.progress import showing_progress
     from gpubench.runner import Options
     from gpubench.tracking.ab import Terms, against_base
@@ -38,10 +35,7 @@ def ab(
     terms = Terms(base, build, o.share(threshold, Terms.threshold), allow or ())
     effort = {"tune": not no_tune, "trials": trials, "budget": budget, "flush": not no_flush, "device": device}
     keywords: dict[str, Any] = selection.keywords() | effort | ({} if timeout is None else {"timeout": timeout})
-    require_places(out, *save or ())
     with showing_progress(keywords) as progress:
         page = against_base(suite, Options(**keywords), terms, progress)
-    emit(page, format_, out)
-    for path in save or ():
-        emit(page, None, path)
+    output.emit(page)
     raise typer.Exit(page.exit_code)

@@ -25,5 +25,10 @@ def profile(
     if format_ in ("junit", "github-benchmark"):
         raise InputError(f"--format {format_} is not for profile; use gpubench run")
     plugins = [part for path in selection.plugins or () for part in ("--plugin", str(path))]
-    keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "out": out, "force": force}
+    keywords = keywords_of(selection, tiles, timing, labels) | {
+        "device": device,
+        "step": False,
+        "out": out,
+        "force": force,
+    }
     execute(runner.run, suite, keywords, lambda result: profile_page(result, [suite, *plugins]), format_, full=full)

@@ -17,6 +17,7 @@ from gpubench.results import Run
 from gpubench.results.table import STEP, Row, rows_in
 from gpubench.units import listing
 
+_TOO_LARGE = "too large for memory"
 _COLUMNS = [
     "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "verdict", "reason", "median_ms", "baseline_ms",
     "ratio", "limit", "runs", "coincides", "flags",
@@ -34,7 +35,7 @@ def gate_ruling(group: str, findings: pd.DataFrame, is_complete: bool) -> Ruling
             group,
             full_name(row),
             name,
-            row["verdict"],
+            _TOO_LARGE if "too_large" in row["flags"] and row["verdict"] == "skipped" else row["verdict"],
             _explanation(row),
             row["median_ms"],
             row["ratio"],
@@ -42,7 +43,9 @@ def gate_ruling(group: str, findings: pd.DataFrame, is_complete: bool) -> Ruling
         )
         for name, row in zip(case_names(findings), rows_in(findings), strict=True)
     ]
-    found = ruling(each + unfinished(group, is_complete), 0 if findings["is_young"].any() else MachineError.exit_code)
+    found = ruling(
+        each + unfinished(group, is_complete), 0 if findings["is_young"].any() else MachineError.exit_code, [_TOO_LARGE]
+    )
     is_waiting = not found.exit_code and findings["suspect"].any()
     return found._replace(word="has a slowdown to confirm") if is_waiting else found
 

@@ -69,7 +69,7 @@ def ruling(
         return Ruling("FAILS", 1, Cell(f"{len(failing)} of {cases} FAILED: {named(failing)}.", "bad"), outcomes)
     if lacking := [one for one in findings if one.verdict in required]:
         headline = Cell(f"Not judged: {len(lacking)} of {cases} could not be compared: {named(lacking)}.", "bad")
-        return Ruling("has not judged every case", unjudged_code, headline, outcomes)
+        return Ruling("has not judged every case", MachineError.exit_code, headline, outcomes)
     if not (judged := sum(one.judged for one in findings)):
         text = "Not judged: no case could be compared."
         outcomes += [CiCase(one.group, "judged", "failure", text) for one in findings[:1] if unjudged_code]

@@ -94,7 +94,6 @@ class Night:
         if (plugins is not None and judge.confirm(plugins, self._say)) or self._threshold is not None:
             store_judging(run)
         page = judge.page()
-        page.exit_code = 1 if page.exit_code == 1 else run.exit_code or page.exit_code
         if name:
             page.title = f"{name}: {page.title}"
             page.outcomes = [one._replace(group=f"{one.group} on {name}") for one in page.outcomes or ()]

@@ -8,6 +8,8 @@ import PIL.Image
 import pytest
 
 from gpubench.results import read_run
+from gpubench.results.table import read_table
+from gpubench.runner.remeasure import measure_again
 
 QUICK = ("--no-tune", "--samples", 3)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -137,7 +139,6 @@ def test_perplexity_is_the_dumps_own_without_padding(cli, device):
 def test_padded_and_bucketed_batches_are_reported_side_by_side(cli):
     from gpubench.report.variants import padding_frame
     from gpubench.results.frames import with_rates
-    from gpubench.results.table import read_table
 
     assert "bucketed" in cli("run", tagger("buckets = [2, 8]"), "--device", "cpu", *QUICK, "--out", "r.json").stdout
     run = read_run("r.json")
@@ -221,3 +222,10 @@ def test_a_small_transformers_step_is_one_graph(cli):
     cli("run", transformer(), "--device", "cuda", "--dtype", "float16", *QUICK, "--out", "r.json")
     (step,) = read_run("r.json").steps
     assert (step.status, step.timing.method, sum(step.launches.values())) == ("ok", "graph", 12)
+
+
+def test_a_step_is_measured_again_as_it_was_first(cli):
+    cli("run", transformer(), "--device", "cpu", *QUICK, "--out", "r.json")
+    run = read_run("r.json")
+    measure_again(run, set(read_table(run).query("is_step or layer == 'out'")["job"]), (), pytest.fail)
+    assert [[one.status for one in row.again] for row in (*run.cases, *run.steps)] == [[], [], ["ok"], [], ["ok"]]

@@ -77,6 +77,11 @@ def test_a_wrong_or_vanished_case_and_an_incomplete_run_fail(night, cli):
     assert night([1]) == ["same"]
 
 
+def test_a_case_that_did_not_fit_is_no_pass(night):
+    too_large = case(2, None, status="skipped", reason="no memory", flags=["too_large"], timing=None)
+    assert night([1, 2, too_large], 3) == ["same", "same", "skipped"]
+
+
 def test_a_history_is_of_one_device_label_and_timing_mode_but_any_host_or_layer_name(night):
     assert night([case(0, 1, layer="a"), case(1, 2, layer="b")]) == ["same", "same"]
     hot = [case(index, 9, timing={"method": "graph", "flush": False}) for index in range(2)]
