@@ -21,6 +21,7 @@ class Encoding:
     groups: np.ndarray  # for each coordinate, the group whose weight it shares
     kinds: list[Kind]  # of each group
     odd_sizes: np.ndarray  # for each candidate, how many of its larger values are no power of two
+    costs: np.ndarray | None  # rough guesses at the candidates' times, if any tell them apart
 
 
 def _unit(values: np.ndarray) -> np.ndarray:
@@ -43,7 +44,9 @@ def encode_columns(columns: Sequence[np.ndarray], count: int, costs: np.ndarray 
     """
     levels, logarithms, odd_sizes = [], [], np.zeros(count, int)
     blocks: list[tuple[Kind, np.ndarray]] = []
-    if costs is not None and costs.min() > 0 and np.ptp(costs):
+    if costs is not None and not np.ptp(costs):  # as for a plugin's kernel, which has no cost model
+        costs = None
+    if costs is not None and costs.min() > 0:
         blocks.append(("cost", _unit(np.log(costs))[:, None]))
     for column in columns:
         (values, level), is_numeric = np.unique(column, return_inverse=True), column.dtype.kind != "U"
@@ -72,4 +75,5 @@ def encode_columns(columns: Sequence[np.ndarray], count: int, costs: np.ndarray 
         groups=np.array([group for group, (_, block) in enumerate(blocks) for _ in range(block.shape[1])] or [0]),
         kinds=[kind for kind, _ in blocks] or ["size"],
         odd_sizes=odd_sizes,
+        costs=costs,
     )

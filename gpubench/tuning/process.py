@@ -26,7 +26,7 @@ class GaussianProcess:
         return np.asarray(points * np.exp(self._log_weights / 2)[self._groups])
 
     def learn(self, points: np.ndarray, values: np.ndarray, steps: int) -> None:
-        """Adam steps up the weights' posterior, from where the last call left them."""
+        """Adam steps up the weights' posterior."""
         for _ in range(steps):
             scaled = self._scaled(points)
             covariance = _covariance(scaled, scaled)

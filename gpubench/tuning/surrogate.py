@@ -1,5 +1,6 @@
 """Chooses the next candidates from a model of those measured so far."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -33,29 +34,23 @@ class Surrogate:
     The others range over the whole space, which leads out of a local optimum.
     """
 
-    def __init__(self, space: Encoding, generator: np.random.Generator, costs: np.ndarray | None = None) -> None:
-        """`costs` are rough guesses at the candidates' times, which steer the opening."""
-        self._space, self._generator, self._costs = space, generator, costs
+    def __init__(self, space: Encoding, times: Mapping[int, float | None], generator: np.random.Generator) -> None:
+        self._space, self._generator = space, generator
         self._process = GaussianProcess(space.groups, np.array([_PRIOR_WEIGHTS[kind] for kind in space.kinds]))
-        self._untried = np.ones(len(space.levels), bool)
-        self._tried: list[int] = []
-        self._times: list[float] = []
-        self._learned = 0  # trials
+        self._tried = list(times)
+        self._times = [np.inf if ms is None else max(ms, 1e-12) for ms in times.values()]
         self._changes: dict[int, np.ndarray] = {}
-
-    def observe(self, number: int, ms: float | None) -> None:
-        self._untried[number] = False
-        self._tried.append(number)
-        self._times.append(np.inf if ms is None else max(ms, 1e-12))
 
     def propose(self, count: int, taken: list[int]) -> list[int]:
         """`taken` are chosen already, but not yet measured. Fewer than `count` come back if no more are left."""
-        free, pending = self._untried.copy(), list(taken)
-        free[taken] = False
+        free, pending = np.ones(len(self._space.levels), bool), list(taken)
+        free[[*self._tried, *taken]] = False
+        count = min(count, int(free.sum()))
         has_model = len(self._times) >= _OPENING_TRIALS and np.isfinite(self._times).sum() >= 2
         with _blas().limit(limits=1):  # the matrices are small, and idle threads would spin into the next timing
-            for _ in range(min(count, int(free.sum()))):
-                pending.append(self._by_model(free, pending) if has_model else self._opening(free, pending))
+            fit = self._fit() if has_model and count else None
+            for _ in range(count):
+                pending.append(self._by_model(*fit, free, pending) if fit else self._opening(free, pending))
                 free[pending[-1]] = False
         return pending[len(taken) :]
 
@@ -71,25 +66,29 @@ class Surrogate:
 
     def _opening(self, free: np.ndarray, pending: list[int]) -> int:
         """Of a few candidates, cheap ones where costs are known, that which repeats the fewest values seen so far."""
-        levels, seen = self._space.levels, [*self._tried, *pending]
-        if self._costs is None:
+        levels, costs, seen = self._space.levels, self._space.costs, [*self._tried, *pending]
+        if costs is None:
             pool = self._sample(free, _OPENING_CHOICE)
             handicap = _ODD_SIZE * self._space.odd_sizes[pool]
         else:
             pool, handicap = np.flatnonzero(free), 0
-            pool = pool[np.argsort(self._costs[pool], kind="stable")[: _OPENING_CHOICE * max(len(seen) - 1, 1)]]
+            pool = pool[np.argsort(costs[pool], kind="stable")[: _OPENING_CHOICE * max(len(seen) - 1, 1)]]
         repeats = (levels[pool, None] == levels[seen]).sum((1, 2))
         return int(pool[np.argmin(repeats + handicap)])
 
-    def _by_model(self, free: np.ndarray, pending: list[int]) -> int:
+    def _fit(self) -> tuple[np.ndarray, np.ndarray]:
+        """Teaches the model. Gives the trials that are in it, fastest first, and their merits and whether they ran."""
         order = np.argsort(self._times, kind="stable")
         if len(order) > _MOST_MODELLED:
             kept = _MOST_MODELLED // 2
             order = np.concatenate([order[:kept], np.sort(self._generator.choice(order[kept:], kept, replace=False))])
         tried, times = np.array(self._tried)[order], np.array(self._times)[order]
-        points, values = self._space.points[tried], np.array([_merits(times), np.isfinite(times)])
-        new_trials, self._learned = len(self._times) - self._learned, len(self._times)
-        self._process.learn(points, values[0], min(_STEPS_A_TRIAL * new_trials, _MOST_STEPS))
+        values = np.array([_merits(times), np.isfinite(times)])
+        self._process.learn(self._space.points[tried], values[0], min(_STEPS_A_TRIAL * len(tried), _MOST_STEPS))
+        return tried, values
+
+    def _by_model(self, tried: np.ndarray, values: np.ndarray, free: np.ndarray, pending: list[int]) -> int:
+        points = self._space.points[tried]
         if pending:  # taken to come out as predicted, which steers the next choice away from them
             guesses, _ = self._process.predict(points, values, self._space.points[pending])
             points, values = np.vstack([points, self._space.points[pending]]), np.hstack([values, guesses])

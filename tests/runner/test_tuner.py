@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from gpubench.tuning import search
 from gpubench.worker import Failed, Skipped, requests
 from tests.runner.model import Model, job
 
@@ -14,6 +15,23 @@ def test_it_finds_the_best_tile_and_times_it_beside_the_baseline():
     (found,) = Model().run(job(), trials=30)
     assert (found.tile, found.tile_source, len(found.trials), found.notes) == ({"n": 7}, "tuned", 30, [])
     assert found.outcome.baseline.tile == {"n": 1} and found.outcome.baseline.gain == pytest.approx(1.6)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_it_tries_the_tiles_that_the_public_search_tries(seed):
+    def ms(n):
+        return None if n % 11 == 0 else 1 + abs(n - 70) / 50 + n % 7 / 10
+
+    model, tiles = Model(lambda job, n: ms(n) or "wrong", tiles=300), [{"n": n} for n in range(1, 301)]
+    model.run(job(), trials=42, seed=seed)
+    found = search(tiles, lambda tile: ms(tile["n"]), trials=42, seed=seed, start=tiles[:1])
+    assert [n for _, n in model.tried] == [tile["n"] for tile, _ in found.trials]
+
+
+def test_without_a_cost_model_the_first_trials_are_not_just_the_first_tiles():
+    model = Model(tiles=1000)
+    model.run(job(), trials=8)
+    assert max(n for _, n in model.tried) > 100
 
 
 def test_the_winner_among_100_equal_tiles_is_not_reported_at_its_lucky_time():

@@ -32,22 +32,20 @@ def test_it_leaves_a_local_optimum_and_avoids_failures():
     assert failed < 0.5 * statistics.mean(two_valleys(tile) is None for tile in SPACE)
 
 
-@pytest.mark.parametrize("batch", [1, 5])
-def test_it_is_seeded_keeps_to_its_trials_and_repeats_none(batch):
-    first, again, other = (search(SPACE, two_valleys, trials=33, seed=seed, batch=batch).trials for seed in (1, 1, 2))
+def test_it_is_seeded_keeps_to_its_trials_and_repeats_none():
+    first, again, other = (search(SPACE, two_valleys, trials=33, seed=seed).trials for seed in (1, 1, 2))
     assert first == again != other
     assert len(first) == len({tuple(tile.values()) for tile, _ in first}) == 33
 
 
-def test_each_batch_is_prepared_before_it_is_measured_and_the_start_comes_first():
-    prepared = []
+def test_the_start_comes_first_even_if_it_is_long_or_no_candidate():
+    start = [*SPACE[5:11], SPACE[5], {"a": 5, "b": 5, "c": 5, "mode": "row"}]
+    tried = [tile for tile, _ in search(SPACE, two_valleys, trials=9, seed=0, start=start).trials]
+    assert tried[:7] == [*start[:6], start[7]]
 
-    def measure(tile):
-        assert tile in prepared[-1]
-        return two_valleys(tile)
 
-    search(SPACE, measure, trials=18, seed=0, batch=4, prepare=prepared.append, start=SPACE[5:7])
-    assert [len(batch) for batch in prepared] == [4, 4, 4, 4, 2] and prepared[0][:2] == SPACE[5:7]
+def test_a_shorter_search_is_the_start_of_a_longer_one():
+    assert search(SPACE, two_valleys, trials=15).trials == search(SPACE, two_valleys, trials=30).trials[:15]
 
 
 @pytest.mark.parametrize("space", [[], [{}], SPACE[:1], SPACE[:20], SPACE[:9] * 2, [{"a": [n]} for n in range(12)]])
@@ -56,9 +54,3 @@ def test_a_small_space_is_exhausted_whatever_the_outcomes(space, outcome):
     found = search(space, lambda tile: outcome, trials=50, seed=0)
     assert len(found.trials) == len({repr(tile) for tile in space})
     assert found.best_ms == (outcome if space and outcome in (0.0, 2.0) else None)
-
-
-def test_it_stops_when_told():
-    seen = []
-    search(SPACE, lambda tile: seen.append(tile) or 1.0, trials=50, seed=0, batch=4, stop=lambda: len(seen) >= 6)
-    assert len(seen) == 6

@@ -9,7 +9,7 @@ from gpubench.backends.tiles import TileTable
 from gpubench.runner.tuner.state import Tuning
 from gpubench.tuning.cache import tile_key
 from gpubench.tuning.encoding import encode_columns
-from gpubench.tuning.surrogate import Surrogate
+from gpubench.tuning.strategy import next_turn
 from gpubench.worker.replies import Candidates
 
 _FROM_THE_LEADER = 4  # of its fastest tiles, before a follower turns to neighbours
@@ -23,8 +23,8 @@ def choose(tuning: Tuning, candidates: Candidates, count: int, seed: int) -> lis
     # Nearest in size first, since a tile suits a shape.
     kin = sorted(tuning.kin, key=lambda other: abs(np.log((other.job.case.flops + 1) / (tuning.job.case.flops + 1))))
     winners = (tile for other in kin for tile in other.ranked[:1] if candidates.tiles.find(tile) is not None)
-    chosen = _untried(tuning, [*tuning.baselines, *tuning.to_retry, *_untried(tuning, winners, _FROM_KIN)], count)
-    return chosen + _modelled(tuning, candidates, chosen, count - len(chosen), seed)
+    first = _untried(tuning, [*tuning.baselines, *tuning.to_retry, *_untried(tuning, winners, _FROM_KIN)], count)
+    return first if len(first) == count else _searched(tuning, candidates, first, count, seed)
 
 
 def _untried(tuning: Tuning, tiles: Iterable[Tile], count: int) -> list[Tile]:
@@ -47,12 +47,10 @@ def _following(tuning: Tuning, leader: Tuning, candidates: Candidates) -> Iterab
     yield from map(tiles.tile, np.argsort(changes, kind="stable"))
 
 
-def _modelled(tuning: Tuning, candidates: Candidates, taken: list[Tile], count: int, seed: int) -> list[Tile]:
-    """The search's picks, given every trial so far and the tiles already `taken` for this turn."""
-    if not count:
-        return []
+def _searched(tuning: Tuning, candidates: Candidates, first: list[Tile], count: int, seed: int) -> list[Tile]:
+    """The search's next turn, which begins with `first`. The search knows tiles by their numbers."""
     trials, tiles = tuning.trials, candidates.tiles
-    known = [*(trial.tile for trial in trials), *taken]
+    known = [*(trial.tile for trial in trials), *first]
     rows = {tile_key(tile): tiles.find(tile) for tile in known}
     # A suite's tile may be too dear to be a candidate. The model still learns from it, as one of the dearest.
     outside = [tile for tile in known if rows[tile_key(tile)] is None]
@@ -62,8 +60,7 @@ def _modelled(tuning: Tuning, candidates: Candidates, taken: list[Tile], count: 
     tiles = TileTable(tiles.names, np.vstack([tiles.values, added.reshape(len(outside), len(tiles.names))]))
     costs = np.append(candidates.costs, [candidates.costs.max(initial=1e-30)] * len(outside))
 
-    encoding = encode_columns([tiles[name] for name in tiles.names], len(tiles), costs)
-    model = Surrogate(encoding, np.random.default_rng([seed, len(trials)]), costs)
-    for trial in trials:
-        model.observe(numbers[tile_key(trial.tile)], trial.median_ms)
-    return [tiles.tile(row) for row in model.propose(count, [numbers[tile_key(tile)] for tile in taken])]
+    space = encode_columns([tiles[name] for name in tiles.names], len(tiles), costs)
+    times = {numbers[tile_key(trial.tile)]: trial.median_ms for trial in trials}
+    turn = next_turn(space, times, [numbers[tile_key(tile)] for tile in first], count, seed)
+    return [tiles.tile(row) for row in turn]
