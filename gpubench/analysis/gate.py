@@ -2,7 +2,6 @@
 
 import json
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -12,7 +11,7 @@ import pandas as pd
 from gpubench.analysis.choice import matching
 from gpubench.analysis.differences import coinciding, commit_range
 from gpubench.analysis.histories import histories, series_rows
-from gpubench.analysis.judgement import THRESHOLD, Judgement, judge
+from gpubench.analysis.judgement import THRESHOLD, Judgement, judge, machine_spike_share
 from gpubench.errors import InputError
 from gpubench.results import FAILED, Run
 from gpubench.results.acceptance import Acceptance, Accepted
@@ -61,10 +60,9 @@ def gate(
             for past in [series.get((row["job"], row["work"], row["flush"]), earlier.head(0))]
         ]
 
-    # What has disturbed some of a machine's cases may disturb any.
     found = findings(0.0)
-    shares = [one["spike_share"] for one in found if not math.isnan(one["limit"])]
-    found = findings(statistics.mean(shares)) if any(shares) and any(one["suspect"] for one in found) else found
+    share = machine_spike_share(one["spike_share"] for one in found if not math.isnan(one["limit"]))
+    found = findings(share) if share and any(one["suspect"] for one in found) else found
     vanished = _vanished(tonight, earlier, accepted)
     gone = {one["job"] for one in vanished}
     return pd.DataFrame([one for one in found if one["job"] not in gone] + vanished, dtype=object).infer_objects()

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.units import counted
@@ -21,11 +21,13 @@ MOST_NEEDED = 5  # measurements that must agree, however unsteady the machine is
 _WINDOW = 60  # runs from which noise and spikes are counted
 _PRESENT = 20  # runs that give the present level
 _SUSTAINED = 10  # runs that make a level the one to keep
-_CHANCE = 0.025  # that noise makes one measurement of a lone case suspect
+_CHANCE = 0.03  # at most, that noise makes a measurement suspect. Two in a row then have about one chance in 1,000
+_OUTLYING = 4  # medians; of the differences between runs, normal noise puts under 1% beyond this
+_EFFICIENCY = 0.7  # the noise is known about as well as a standard deviation of this share of the runs
 # Where spikes are likelier than this to come twice in a row, two measurements prove nothing.
 _DOUBLE_SPIKE = 0.05
-# A run this much slower than the baseline is a spike or a regression, and no part of the noise.
-_SPIKE = 1.4
+# A run this much slower than the baseline is a large spike or a regression, and no part of the noise.
+_LARGE = math.log(1.4)
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,26 @@ class Judgement:
     ratio: float | None = None  # the newest time over the baseline
     limit: float | None = None  # the ratio beyond which a time is suspect
     suspect: bool = False  # slower, and waiting for more measurements
-    spike_share: float = 0.0  # of the history's runs, those that were beyond the limit and soon came back
+    spike_share: float = 0.0  # of the history's runs, those that were far beyond the limit and soon came back
     is_blind: bool = False  # the history is so noisy that a large slowdown would be within the limit
+
+
+@dataclass(frozen=True)
+class _Usual:
+    """What a case's history leads us to expect. The first three are logarithms."""
+
+    level: float
+    margin: float  # how far noise reaches from the level
+    limit: float  # the least change from the level that counts
+    spike_share: float
+    large_spike_share: float
+
+    def evidence(self, change: float, disturbed: bool = False) -> Evidence:
+        return Evidence(math.exp(change), self.margin, disturbed)
+
+    @property
+    def threshold(self) -> float:
+        return math.expm1(self.limit)
 
 
 def judge(
@@ -54,76 +74,117 @@ def judge(
     """Judges the last of `recent` against `history`, both medians from the oldest on.
 
     `threshold` is the least change that counts, and `floor_ms` the least in milliseconds. `cases` is the number being
-    judged together, and `spike_share` their mean share of spikes. The baseline comes from run `since` on. `disturbed`
+    judged together, and `spike_share` their `machine_spike_share`. The baseline comes from run `since` on. `disturbed`
     says of each time, the history's and then the recent, whether it was shared, throttled or wildly spread.
     """
     earlier, newest = list(history), list(recent) if isinstance(recent, Iterable) else [recent]
     times = np.array([*earlier, *newest], float)
-    has_time, is_new = np.isfinite(times) & (times > 0), np.arange(len(times)) >= len(earlier)
-    logarithms, is_flagged = np.log(np.where(has_time, times, 1)), np.resize(np.array(disturbed, bool), len(times))
-    if not (has_time & is_new).any():
+    is_flagged, has_time = np.resize(np.array(disturbed, bool), len(times)), np.isfinite(times) & (times > 0)
+    numbers, logarithms, is_flagged = np.flatnonzero(has_time), np.log(times[has_time]), is_flagged[has_time]
+    is_old = numbers < len(earlier)
+    if is_old.all():
         return Judgement("inconclusive", "there is no new time to judge")
-
-    # Usable runs. Where most are flagged, as on a card that always runs at its power cap, the flags say nothing.
-    usable = has_time & ~is_new
-    is_flagged &= (usable & ~is_flagged).sum() >= max(LEAST_HISTORY, usable.sum() / 2)
-    usable &= ~is_flagged
+    # Where most runs are flagged, as on a card that always runs at its power cap, the flags say nothing.
+    is_flagged &= (is_old & ~is_flagged).sum() >= max(LEAST_HISTORY, is_old.sum() / 2)
+    usable = is_old & ~is_flagged
     if usable.sum() < LEAST_HISTORY:
-        return Judgement(
-            "inconclusive", f"too little history: {counted(usable.sum(), 'earlier run')}, and it takes {LEAST_HISTORY}"
-        )
+        runs = counted(usable.sum(), "earlier run")
+        return Judgement("inconclusive", f"too little history: {runs}, and it takes {LEAST_HISTORY}")
 
-    current = logarithms[since : len(earlier)][usable[since : len(earlier)]]
-    window = logarithms[usable][-_WINDOW:]
-    current = current if len(current) else logarithms[has_time & ~is_new][-1:]
-    best = _best_level(current)
-    noise = _noise(window[window < best + math.log(_SPIKE)])
-    # The best of many levels is a lucky one, by about half the noise.
-    level = min(float(np.median(current[-_PRESENT:])), best + noise / 2)
-    changes, past = logarithms - level, window - level
-    # Two measurements must agree, so the chance for each need fall only with the root of the number of cases.
-    deviations = -float(stdtrit(len(past) - 1, _CHANCE / math.sqrt(cases)))
-    margin = deviations * noise
-    limit = max(math.log1p(threshold), margin, math.log1p(floor_ms / math.exp(level)))
-
+    current = logarithms[usable & (numbers >= since)]
+    current = current if len(current) else logarithms[is_old][-1:]
+    usual = _usual(logarithms[usable][-_WINDOW:], current, threshold, floor_ms, cases)
+    changes = logarithms - usual.level
     # The decision counts slow measurements and never looks at how slow, so a larger slowdown fails no later.
-    own_share = _spike_share(past > limit)
-    latest, least = changes[has_time][-1], math.expm1(min(limit, 50))
-    verdicts = (verdict(Evidence(math.exp(change), margin), least) for change in changes[has_time][::-1])
-    lasted = sum(1 for _ in takewhile(lambda one: one == "slower", verdicts))
-    needed = MOST_NEEDED if max(own_share**2, cases * spike_share**2) > _DOUBLE_SPIKE else 2
-    figures = math.exp(level), math.exp(latest), math.exp(min(limit, 50))
-    if lasted:
-        steady = int((~is_flagged[has_time][-lasted:]).sum())
-        if steady >= needed or lasted >= MOST_NEEDED:
-            return Judgement("regression", f"slower in {_count(lasted)}", *figures, spike_share=own_share)
-        if steady < lasted:
-            wait = f"but it was shared, throttled or noisy; it fails after {MOST_NEEDED} at the latest"
-        elif needed > 2:
-            wait = f"but this machine has had spikes before; it fails after {needed}, or with --confirm"
-        else:
-            wait = "and fails if a second agrees"
-        return Judgement("inconclusive", f"slower in {_count(lasted)}, {wait}", *figures, True, own_share)
-    is_improved = (changes[has_time & is_new][-2:] < -limit).all()
-    evidence = Evidence(math.exp(latest if is_improved else max(latest, 0)), margin, bool(is_flagged[has_time][-1]))
-    if (found := verdict(evidence, least)) != "unclear":
-        words: tuple[Verdict, str] = ("improvement", "faster") if found == "faster" else ("same", "within the limit")
-        return Judgement(*words, *figures, spike_share=own_share)
-    why = f"its history is too noisy to judge by: the limit is {least:+.0%}"
-    why = why if evidence.is_blind else "not slower, but it was shared, throttled or noisy"
-    return Judgement("inconclusive", why, *figures, spike_share=own_share, is_blind=evidence.is_blind)
+    verdicts = (verdict(usual.evidence(change), usual.threshold) for change in changes[::-1])
+    if lasted := sum(1 for _ in takewhile(lambda one: one == "slower", verdicts)):
+        is_spiky = max(usual.spike_share**2, cases * spike_share**2) > _DOUBLE_SPIKE
+        found = _slower(is_flagged[-lasted:], is_spiky)
+    else:
+        found = _not_slower(changes[~is_old], bool(is_flagged[-1]), usual)
+    return replace(
+        found,
+        baseline_ms=math.exp(usual.level),
+        ratio=math.exp(changes[-1]),
+        limit=math.exp(usual.limit),
+        spike_share=usual.large_spike_share,
+    )
 
 
-def _best_level(logarithms: np.ndarray) -> float:
-    """The best level that was sustained. It cannot rise, so an old regression keeps failing and a drift adds up."""
-    width = min(len(logarithms), max(LEAST_HISTORY, min(len(logarithms) // 2, _SUSTAINED)))
-    return float(np.median(sliding_window_view(logarithms, width), axis=1).min())
+def machine_spike_share(shares: Iterable[float]) -> float:
+    """From each case's `Judgement.spike_share`. What has disturbed some of a machine's cases may disturb any."""
+    return float(np.mean(list(shares) or [0]))
+
+
+def _slower(is_flagged: np.ndarray, is_spiky: bool) -> Judgement:
+    """From the flag of each measurement since the case was last within its limit."""
+    lasted = len(is_flagged)
+    slower = "slower in " + {1: "one measurement", 2: "two measurements"}.get(lasted, f"{lasted} measurements")
+    if lasted >= MOST_NEEDED or (not is_spiky and (~is_flagged).sum() >= 2):
+        return Judgement("regression", slower)
+    if is_flagged.any():
+        wait = f"but it was shared, throttled or noisy; it fails after {MOST_NEEDED} at the latest"
+    elif is_spiky:
+        wait = f"but this machine has had spikes before; it fails after {MOST_NEEDED}, or with --confirm"
+    else:
+        wait = "and fails if a second agrees"
+    return Judgement("inconclusive", f"{slower}, {wait}", suspect=True)
+
+
+def _not_slower(changes: np.ndarray, is_flagged: bool, usual: _Usual) -> Judgement:
+    """From the new measurements. If there are several, the last two must agree on an improvement."""
+    is_improved = (changes[-2:] < -usual.limit).all()
+    evidence = usual.evidence(changes[-1] if is_improved else max(changes[-1], 0), is_flagged)
+    found = verdict(evidence, usual.threshold)
+    if found == "faster":
+        return Judgement("improvement", "faster")
+    if found == "same":
+        return Judgement("same", "within the limit")
+    if evidence.is_blind:
+        reason = f"its history is too noisy to judge by: the limit is {usual.threshold:+.0%}"
+        return Judgement("inconclusive", reason, is_blind=True)
+    return Judgement("inconclusive", "not slower, but it was shared, throttled or noisy")
+
+
+def _usual(window: np.ndarray, current: np.ndarray, threshold: float, floor_ms: float, cases: int) -> _Usual:
+    """From the logarithms of the latest usable runs, and of all since the case was last accepted."""
+    width = min(len(current), max(LEAST_HISTORY, min(len(current) // 2, _SUSTAINED)))
+    levels = np.median(sliding_window_view(current, width), axis=1)
+    noise = _noise(window[window < levels.min() + _LARGE])
+    # The best sustained level cannot rise, so an old regression keeps failing and a drift adds up.
+    level = min(float(np.median(current[-_PRESENT:])), float(levels.min()) + _luck(levels, width, noise))
+    margin = _deviations(len(window), cases) * noise
+    limit = min(max(math.log1p(threshold), margin, math.log1p(floor_ms / math.exp(level))), 50)
+    spikes, large_spikes = (_spike_share(window - level > least) for least in (limit, max(limit, _LARGE)))
+    return _Usual(level, margin, limit, spikes, large_spikes)
 
 
 def _noise(logarithms: np.ndarray) -> float:
-    """A standard deviation from the median difference between nearby runs, which spikes and jumps hardly inflate."""
+    """A standard deviation from the differences between nearby runs, without those that spikes and jumps make."""
     differences = np.abs(np.concatenate([logarithms[lag:] - logarithms[:-lag] for lag in (1, 2, 3)]))
-    return float(np.median(differences) / (math.sqrt(2) * ndtri(0.75))) if len(differences) else 0.0
+    if not len(differences):
+        return 0.0
+    ordinary = differences[differences <= _OUTLYING * np.median(differences)]
+    return float(ordinary.mean()) * math.sqrt(math.pi) / 2
+
+
+def _deviations(runs: int, cases: int) -> float:
+    """A prediction interval: how far above the median of this many runs one more may lie, in units of their noise.
+
+    However many cases there are, noise is to make no more than one of them suspect in a night.
+    """
+    quantile = -float(stdtrit(_EFFICIENCY * (runs - 1), min(_CHANCE, 1 / cases)))
+    return quantile * math.sqrt(1 + math.pi / 2 / runs)
+
+
+def _luck(levels: np.ndarray, width: int, noise: float) -> float:
+    """How far the least of these medians of `width` runs is expected to lie below the truth, by chance alone.
+
+    The least of n normal draws is about sqrt(2 ln n) errors low. Levels that are plainly slower had no chance of
+    being the least, so the nights of a regression add nothing.
+    """
+    draws = ((levels <= levels.min() + 2 * noise).sum() + width - 1) / width
+    return noise * math.sqrt(math.pi / 2 / width) * math.sqrt(2 * math.log(draws))
 
 
 def _spike_share(is_slow: np.ndarray) -> float:
@@ -131,7 +192,3 @@ def _spike_share(is_slow: np.ndarray) -> float:
     edges = np.flatnonzero(np.diff(is_slow, prepend=False))
     lengths = edges[1::2] - edges[::2][: len(edges) // 2]
     return float(lengths[lengths < MOST_NEEDED].sum()) / len(is_slow)
-
-
-def _count(measurements: int) -> str:
-    return {1: "one measurement", 2: "two measurements"}.get(measurements, f"{measurements} measurements")

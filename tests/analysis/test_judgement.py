@@ -98,6 +98,40 @@ def test_a_machine_that_has_had_spikes_needs_more_measurements_and_one_normal_ti
     assert judge(history, [2, 2, 2, 1.02]).verdict == "same"
 
 
+def test_only_large_spikes_of_other_cases_make_a_steady_case_wait():
+    def verdict_beside(size):
+        other = judge(noisy(20) * np.where(np.arange(20) % 7 == 3, size, 1), 1, cases=29)
+        return judge(noisy(20), [1.1, 1.1], cases=29, spike_share=other.spike_share).verdict
+
+    assert (verdict_beside(1.15), verdict_beside(2)) == ("regression", "inconclusive")
+
+
+@pytest.mark.parametrize("size", [0.7, 1.3])
+def test_moderate_spikes_and_lucky_nights_leave_the_limit_where_it_was(size):
+    history = noisy(20, 0.015) * np.where(np.arange(20) % 7 == 3, size, 1)
+    assert judge(history, 1, cases=29).limit == pytest.approx(1.06)
+
+
+@pytest.mark.parametrize("nights", [20, 400, 3650])
+def test_the_luckiest_stretch_of_a_long_history_does_not_become_the_baseline(nights):
+    baselines = [judge(noisy(nights, 0.04, seed), 1).baseline_ms for seed in range(30)]
+    assert np.mean(baselines) == pytest.approx(1, abs=0.012)
+
+
+def test_years_of_a_regression_do_not_raise_the_baseline():
+    history = [*noisy(30, 0.02), *(1.12 * noisy(3000, 0.02, 1))]
+    assert judge(history, 1).baseline_ms < 1.01
+
+
+@pytest.mark.parametrize("tails", [3, 100])
+def test_in_noise_of_3_percent_29_cases_catch_most_slowdowns_with_few_false_alarms(tails):
+    series = np.exp(0.03 * np.random.default_rng(0).standard_t(tails, (1000, 22)) * np.sqrt(1 - 2 / tails))
+    false, caught = (
+        np.mean([judge(one[:20], by * one[20:], cases=29).verdict == "regression" for one in series]) for by in (1, 1.1)
+    )
+    assert false <= 0.0025 and caught > 0.6
+
+
 def test_disturbed_runs_are_no_part_of_the_noise_and_fail_only_when_they_last():
     history, flags = [1.0, 1.25] * 10, [False, True] * 10
     assert judge([*history, 1], [1.15, 1.15]).is_blind
