@@ -26,6 +26,7 @@ _OUTLYING = 4  # medians; of the differences between runs, normal noise puts und
 _EFFICIENCY = 0.7  # the noise is known about as well as a standard deviation of this share of the runs
 # Where spikes are likelier than this to come twice in a row, two measurements prove nothing.
 _DOUBLE_SPIKE = 0.05
+_WIDESPREAD = 1 / 3  # of the cases. Spikes in fewer are those cases' own, and not the machine's
 # A run this much slower than the baseline is a large spike or a regression, and no part of the noise.
 _LARGE = math.log(1.4)
 
@@ -112,8 +113,9 @@ def judge(
 
 
 def machine_spike_share(shares: Iterable[float]) -> float:
-    """From each case's `Judgement.spike_share`. What has disturbed some of a machine's cases may disturb any."""
-    return float(np.mean(list(shares) or [0]))
+    """From each case's `Judgement.spike_share`. What has disturbed many of a machine's cases may disturb any."""
+    each = np.array(list(shares) or [0.0])
+    return float(each.mean()) if (each > 0).mean() >= _WIDESPREAD else 0.0
 
 
 def _slower(is_flagged: np.ndarray, is_spiky: bool) -> Judgement:

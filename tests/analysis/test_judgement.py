@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from gpubench.analysis import change_points, judge
+from gpubench.analysis.judgement import machine_spike_share
 
 
 def noisy(count, noise=0.01, seed=0):
@@ -104,6 +105,11 @@ def test_only_large_spikes_of_other_cases_make_a_steady_case_wait():
         return judge(noisy(20), [1.1, 1.1], cases=29, spike_share=other.spike_share).verdict
 
     assert (verdict_beside(1.15), verdict_beside(2)) == ("regression", "inconclusive")
+
+
+def test_spikes_are_the_machines_only_if_many_cases_have_had_them():
+    assert machine_spike_share([0.4] * 4 + [0] * 16) == machine_spike_share([]) == 0
+    assert machine_spike_share([0.1] * 16 + [0] * 4) == pytest.approx(0.08)
 
 
 @pytest.mark.parametrize("size", [0.7, 1.3])
