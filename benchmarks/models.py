@@ -1,4 +1,4 @@
-"""How much of real models an import covers, and how near the measured step of their layers comes to the module's own time.
+"""How much of real models an import covers, and how near their layers' step comes to the module's own time.
 
 It needs the transformers library. The models are built from their configs, with random weights, for inference.
 """

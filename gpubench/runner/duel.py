@@ -23,11 +23,10 @@ from gpubench.suite import Entry, Suite, expand, load_suite
 from gpubench.units import listing
 from gpubench.worker import Failed, Job, Skipped, Supervisor
 from gpubench.worker.replies import Hello, PackedBuild, Plan
-from gpubench.worker.requests import Confirm, Race
+from gpubench.worker.requests import Race
 from gpubench.worker.supervisor import attempt
 
 _TURNS = 4  # that each side has in a pair of workers
-_RETRIES = 3  # of a measurement that was disturbed
 
 
 @dataclass
@@ -131,18 +130,8 @@ class Duels:
         pairs = [(entry, job) for job, entry in jobs.items()]
         context = _SideContext(pairs, worker, _NoCompilers(), recorder, progress, progress.warn, None)
         TimedRun(context, options.effort(hello.device.kind, self._suite.trials), options.sampling, options.flush).run()
-        cases = dict(zip(jobs, recorder.run.cases, strict=True))
-        rows, order = dict(zip(jobs, rows_in(read_table(recorder.run)), strict=True)), list(jobs)
-        for _ in range(_RETRIES):
-            for job in (job for job, row in rows.items() if row["disturbed"] and row["status"] == "ok"):
-                if not rows[job]["too_low"]:
-                    first = cases[job]
-                    outcome = attempt(worker, Confirm(job, first.tile or {}, None, options.sampling))
-                    again = JobResult(outcome, first.tile, notes=first.notes, constant=tuple(first.constant))
-                    context.record(jobs[job], job, again)
-                    order.append(job)
-            rows = dict(zip(order, rows_in(read_table(recorder.run)), strict=True))
-        return {job: row | {"trials": cases[job].trials} for job, row in rows.items()}
+        found = zip(jobs, rows_in(read_table(recorder.run)), recorder.run.cases, strict=True)
+        return {job: row | {"trials": case.trials} for job, row, case in found}
 
 
 def _take_turns(duel: Duel, workers: list[Supervisor]) -> None:

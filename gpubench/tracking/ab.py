@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpubench.analysis.comparison import unlike
-from gpubench.analysis.paired import LEAST_PAIRS, THRESHOLD, is_settled, paired
+from gpubench.analysis.paired import THRESHOLD, is_settled, paired
 from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.errors import InputError, suggest
 from gpubench.report import Page
@@ -60,9 +60,8 @@ def _obstacle(duel: Duel, is_mixed: bool) -> tuple[str, str] | None:
 
 
 def _evidence(duel: Duel) -> Evidence:
-    base, new = duel.base, duel.new
-    is_disturbed = base["disturbed"] or new["disturbed"]
-    return replace(paired(duel.ratios), disturbed=is_disturbed, too_low=new["too_low"], base_too_low=base["too_low"])
+    """Taking turns puts a disturbance on both sides and into the interval, so only escaped work spoils it."""
+    return replace(paired(duel.ratios), too_low=duel.new["too_low"], base_too_low=duel.base["too_low"])
 
 
 def _row(duel: Duel, is_mixed: bool, threshold: float) -> Row:
@@ -89,14 +88,11 @@ def against_base(suite: str, options: Options, terms: Terms, progress: Progress)
         mixed = doubts(sides)
 
         def goes_on(duel: Duel) -> bool:
-            if _obstacle(duel, bool(mixed)):
-                return False
-            is_futile = len(duel.ratios) >= LEAST_PAIRS and _evidence(duel).disturbed
-            return not (is_futile or is_settled(duel.ratios, terms.threshold))
+            return not (_obstacle(duel, bool(mixed)) or is_settled(duel.ratios, terms.threshold))
 
         duels.race(found, goes_on)
     rows = [_row(duel, bool(mixed), terms.threshold) for duel in found]
-    # Mild noise leaves a few of many cases unclear, and still bounds their change. A flag or a blind interval does not.
+    # Mild noise can leave a case unclear and still bound its change. Escaped work or a blind interval does not.
     unclear = [_evidence(duel) for duel, row in zip(found, rows, strict=True) if row["verdict"] == "unclear"]
     required = {*UNCOMPARED, *("unclear" for one in unclear if one.is_spoilt or one.is_blind)} - {*terms.allowed}
     verdicts = {row["verdict"] for row in rows} - {"skipped"}

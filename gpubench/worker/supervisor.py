@@ -94,6 +94,7 @@ class Supervisor:
     def _start(self) -> None:
         search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _checkout()]))
         defaults = {"NUMBA_NUM_THREADS": str(core_count()), "NUMBA_CUDA_LOW_OCCUPANCY_WARNINGS": "0"}
+        defaults["OPENBLAS_THREAD_TIMEOUT"] = "20"  # or its threads spin on after a reference, while a kernel is timed
         environment = defaults | os.environ | {"PYTHONPATH": search_path}
         version = self._opening.version if self._opening else None
         self._process = process = subprocess.Popen(

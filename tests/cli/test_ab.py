@@ -224,9 +224,9 @@ def test_work_that_escaped_the_clock_is_neither_faster_nor_a_baseline(ab, base_f
 
 
 @pytest.mark.thorough
-def test_shared_times_are_unclear_and_no_pass_even_if_that_is_allowed(ab):
+def test_a_slowdown_that_every_pair_shows_fails_on_a_shared_device_too(ab):
     set_kernel(40.0, flags=["shared"])
-    assert verdicts(ab("--allow", "unclear", code=3)[0]) == {"mine": "unclear"}
+    assert verdicts(ab(code=1)[0]) == {"mine": "slower"}
 
 
 @pytest.mark.thorough
