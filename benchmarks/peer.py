@@ -18,6 +18,7 @@ from gpubench.runner.options import Options
 from gpubench.suite import expand
 
 STOPPING = Stopping(9, 200, seconds=1.0, precision=0.003)
+BRIEF = Stopping(5, 200, seconds=0.3, precision=0.005)  # for a benchmark with hundreds of cases
 
 
 def open_beside_pytorch(name: str) -> Device:

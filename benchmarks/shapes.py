@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peer import interleaved_ms, open_beside_pytorch, tuned
+from benchmarks.peer import BRIEF, interleaved_ms, open_beside_pytorch, tuned
 from gpubench.devices import Device
-from gpubench.measure.stopping import Stopping
 from gpubench.results.roofline import VENDOR
 
 CPU_SUITES = [(name, batch) for name in ("mobilenetv2", "resnet50") for batch in (1, 32)]
@@ -22,13 +21,12 @@ GPU_LAYERS = {
     "matmul m=4096,8192 n=8192 k=8192 transpose_b=true": 0.9,
     "attention steps=2048,8192 features=4096 heads=32 kv_heads=8 causal=true batch=4": 0.7,
 }
-_BRIEF = Stopping(5, 200, seconds=0.3, precision=0.005)  # as there are hundreds of cases
 
 
 def speeds(device: Device, suite: str, own: str, **options: Any) -> Iterator[tuple[str, float]]:
     """Each distinct case's name, and PyTorch's time over ours."""
     for case, results in dict(tuned(suite, device, backends=[own, VENDOR], **options)).items():
-        times = interleaved_ms(device, case, results, _BRIEF)
+        times = interleaved_ms(device, case, results, BRIEF)
         yield f"{results[0].layer} {case.pass_}", times[VENDOR] / times[own]
 
 

@@ -30,7 +30,7 @@ _LEAST_FILL = 0.6
 _MOST_ROW_TAPS, _MOST_ROW_VECTORS = 11, 1024  # a sliding row is unrolled, and takes longer to compile
 _MOST_TERMS = 2048  # of a sliding sum, whose weights stay in the first cache
 _MOST_TAPS = 128  # each is an entry in the indirect tables, for every position
-_DEEP, _FEW_POSITIONS = 96, 512
+_DEEP, _FEW_POSITIONS = 96, 512 if LANES == 16 else 128
 
 
 def _suits_channel_lanes(op: Conv) -> bool:
@@ -74,7 +74,7 @@ def _suits_sliding(op: Conv) -> bool:
     if not is_regular or across.kernel > _MOST_ROW_TAPS or vectors > _MOST_ROW_VECTORS or _fill(length) < _LEAST_FILL:
         return False
     if _suits_channel_lanes(op):  # there a small batch's taps are aligned, and do not wait for each other
-        return 4 * op.batch >= LANES or (taps <= 9 and length >= 3 * LANES)
+        return op.batch >= 4 or (taps <= 9 and length >= 3 * LANES)
     if taps == 1:
         return op.groups > 1 and max(channels, filters) <= LANES
     is_narrow = filters < 2 * LANES and channels * taps <= _MOST_TERMS
@@ -87,12 +87,11 @@ def _suits_indirect(op: Conv) -> bool:
     if channels < FEW_CHANNELS or _fill(filters) < _LEAST_FILL or taps > _MOST_TAPS:
         return False
     if taps > 1:
-        return True
-    # A 1x1 product packs nothing twice. But few columns fill its vectors badly, and it waits for what it packs.
-    positions = op.output.height * op.output.width * op.batch
-    return channels >= _DEEP and (
-        positions <= _FEW_POSITIONS or op.stride != (1, 1) or channels >= 2 * max(filters, _DEEP)
-    )
+        # A product skips padding too where each strip has one pixel. Narrow vectors make its packing cheap beside that.
+        return LANES == 16 or op.batch % (4 * LANES) != 0 or filters < _DEEP
+    # A 1x1 product packs nothing twice. But few columns fill its tiles badly, and wide vectors wait for what it packs.
+    packs_much = LANES == 16 and (op.stride != (1, 1) or channels >= 2 * max(filters, _DEEP))
+    return channels >= _DEEP and (packs_much or op.output.height * op.output.width * op.batch <= _FEW_POSITIONS)
 
 
 def convolution(case: Case, device: DeviceInfo) -> StagedKernel:

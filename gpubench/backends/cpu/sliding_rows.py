@@ -1,10 +1,11 @@
 """The sliding convolution's loops over some output rows, emitted as LLVM vector IR for one geometry of a row.
 
 A row is [column][image]. A tile owns some of its vectors, for a few filters, in registers. Every offset along the row
-is a constant, so taps that read the same vector share its load, and what lies in the padding is masked or left out.
-The weights are [row][channel][tap][filter].
+is a constant, so a lone filter's taps share the vectors that they load, and what lies in the padding is masked or left
+out. The weights are [row][channel][tap][filter].
 """
 
+import bisect
 import itertools
 from dataclasses import astuple, dataclass
 from functools import cache, partial
@@ -50,8 +51,6 @@ _SIGNATURE = types.void(
     types.int64,
 )  # fmt: skip
 
-Lanes = tuple[int | None, ...]  # each one's offset, or None in the padding and past the row's end
-
 
 class Geometry(NamedTuple):
     """What the code is specialised to."""
@@ -66,11 +65,18 @@ class Geometry(NamedTuple):
 _GEOMETRIES: dict[str, Geometry] = {}  # by name, since only a literal can be passed through numba's typing
 
 
+class _Read(NamedTuple):
+    """The vector that one tap reads."""
+
+    offsets: tuple[int, ...]  # each lane's, which rise
+    live: tuple[int, ...]  # those that are neither in the padding nor past the output row's end
+
+
 @dataclass(frozen=True)
 class _Tile:
     """Its offsets count from its first output's pixel, so that neighbours clear of the padding are equal."""
 
-    reads: tuple[tuple[Lanes, ...], ...]  # [vector][tap]
+    reads: tuple[tuple[_Read, ...], ...]  # [vector][tap]
     lengths: tuple[int, ...]  # of each vector, inside the row
 
 
@@ -81,16 +87,15 @@ def _tiles(geometry: Geometry, pitch: int) -> list[_Tile]:
     starts = np.arange(0, length, pitch)
     count = ceil_div(len(starts), min(_MOST_SUMS // filters, _MOST_VECTORS))
 
-    def source(output: int, tap: int, origin: int) -> int | None:
-        column = output // batch * across.stride + tap * across.dilation - across.before
-        is_live = output < length and 0 <= column < across.size
-        return column * batch + output % batch - origin * across.stride if is_live else None
+    def read(start: int, tap: int, origin: int) -> _Read:
+        outputs = start + np.arange(LANES)
+        columns = outputs // batch * across.stride + tap * across.dilation - across.before
+        offsets = columns * batch + outputs % batch - origin * across.stride
+        is_live = (outputs < length) & (columns >= 0) & (columns < across.size)
+        return _Read(tuple(offsets.tolist()), tuple(offsets[is_live].tolist()))
 
     def tile(own: list[int]) -> _Tile:
-        reads = tuple(
-            tuple(tuple(source(start + lane, tap, own[0]) for lane in range(LANES)) for tap in range(across.kernel))
-            for start in own
-        )
+        reads = tuple(tuple(read(start, tap, own[0]) for tap in range(across.kernel)) for start in own)
         return _Tile(reads, tuple(min(LANES, length - start) for start in own))
 
     return [tile(own.tolist()) for own in np.array_split(starts, count)]
@@ -100,28 +105,24 @@ def _mask(is_live: list[bool]) -> Any:
     return ir.VectorType(ir.IntType(1), LANES)([*map(int, is_live)])
 
 
-def _emit_read(builder: Any, x: Any, lanes: Lanes) -> Any:
-    """Touches nothing before the first live lane's offset, or after the last's."""
-    live = {lane: offset for lane, offset in enumerate(lanes) if offset is not None}
-    least, most = min(live.values()), max(live.values())
+def _emit_read(builder: Any, x: Any, read: _Read) -> Any:
+    """Touches nothing before the first live lane's offset or after the last's, and so the other lanes are zeros."""
+    offsets, live = read
 
     def part(start: int) -> Any:
-        is_inside = [least <= start + lane <= most for lane in range(LANES)]
+        is_inside = [live[0] <= start + lane <= live[-1] for lane in range(LANES)]
         if all(is_inside):
             return emit_load(builder, x, INT64(start))
         return emit_masked(builder, x, INT64(start), _mask(is_inside))
 
-    shifts = {offset - lane for lane, offset in live.items()}
-    if len(shifts) == 1:
-        return part(shifts.pop())
-    # With a stride the lanes lie apart, and are picked from as many vectors as it takes.
-    value = VECTOR(None)
-    while live:
-        start = min(min(live.values()), max(most - LANES + 1, least))
-        near = {lane: offset - start for lane, offset in live.items() if offset < start + LANES}
-        picks = [LANES + near[lane] if lane in near else lane for lane in range(LANES)]
-        live = {lane: offset for lane, offset in live.items() if lane not in near}
-        value = emit_shuffle(builder, value, part(start), picks)
+    # With a stride the lanes lie apart, and are picked from as many vectors as it takes. The picks are the same at the
+    # edges, since each pattern takes a register.
+    value, done = VECTOR(None), 0
+    while done < LANES:
+        start = min(offsets[done], offsets[-1] - LANES + 1)
+        end = bisect.bisect_left(offsets, start + LANES)
+        picks = [LANES + offsets[lane] - start if done <= lane < end else lane for lane in range(LANES)]
+        value, done = emit_shuffle(builder, value, part(start), picks), end
     return value
 
 
@@ -135,12 +136,13 @@ def _emit_broadcast(builder: Any, pointer: Any, offset: int) -> Any:
 
 def _emit_terms(builder: Any, tile: _Tile, x: Any, w: Any, sums: list[list[Any]]) -> None:
     """Adds one row of one channel to the sums, which are [filter][vector]."""
-    read = cache(partial(_emit_read, builder, x))
     for tap, reads in enumerate(zip(*tile.reads, strict=True)):
-        live = [vector for vector, lanes in enumerate(reads) if lanes != (None,) * LANES]
+        live = [vector for vector, read in enumerate(reads) if read.live]
         weights = [partial(_emit_broadcast, builder, w, tap * len(sums) + own) for own in range(len(sums))]
-        inputs = [partial(read, reads[vector]) for vector in live]
+        inputs = [partial(_emit_read, builder, x, reads[vector]) for vector in live]
         emit_outer_product(builder, weights, inputs, [[own[vector] for vector in live] for own in sums])
+        if len(sums) > 1:  # no instruction, but it stops LLVM from keeping inputs for later taps, and spilling sums
+            builder.fence("seq_cst", "singlethread")
 
 
 def _emit_stores(builder: Any, tile: _Tile, pitch: int, y: Any, sums: list[Any], least: Any) -> None:
