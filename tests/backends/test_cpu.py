@@ -99,7 +99,7 @@ def test_the_forward_kernels_are_right_on_shapes_that_they_are_not_chosen_for(cp
     monkeypatch.setattr("gpubench.backends.cpu.tasks._GRAIN", 1)
     make = pkgutil.resolve_name(f"gpubench.backends.cpu.{kind}")
     for threads, given in ((1, {}), (7, {"z": 1}), (3, {"z": 40})):
-        kernel = make(Case(op, "forward"), cpu.info.model_copy(update={"units": threads}))
+        kernel = make(Case(op, "forward"), structs.replace(cpu.info, units=threads))
         assert_right(cpu, kernel, kernel.default_tile(given))
 
 
