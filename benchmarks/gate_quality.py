@@ -30,9 +30,8 @@ def alarms(series: list[np.ndarray], cases: int, offset: int) -> np.ndarray:
     found = []
     for night in range(HISTORY + offset, max(map(len, series)), 3):
         running = [times for times in series if night < len(times) - 12]
-        share = machine_spike_share(
-            judge(times[night - HISTORY : night], times[night], cases=cases).spike_share for times in running
-        )
+        alone = [judge(times[night - HISTORY : night], times[night], cases=cases) for times in running]
+        share = machine_spike_share((one.spike_share for one in alone), HISTORY)
         for times in running:
             if is_steady(times, night):
                 past, new = times[night - HISTORY : night], times[night : night + 2]

@@ -61,7 +61,8 @@ def gate(
         ]
 
     found = findings(0.0)
-    share = machine_spike_share(one["spike_share"] for one in found if not math.isnan(one["limit"]))
+    shares = [one["spike_share"] for one in found if not math.isnan(one["limit"])]
+    share = machine_spike_share(shares, max((one["runs"] for one in found), default=0))
     found = findings(share) if share and any(one["suspect"] for one in found) else found
     vanished = _vanished(tonight, earlier, accepted)
     gone = {one["job"] for one in vanished}

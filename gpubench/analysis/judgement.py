@@ -112,10 +112,13 @@ def judge(
     )
 
 
-def machine_spike_share(shares: Iterable[float]) -> float:
-    """From each case's `Judgement.spike_share`. What has disturbed many of a machine's cases may disturb any."""
+def machine_spike_share(shares: Iterable[float], runs: int) -> float:
+    """From each case's `Judgement.spike_share`. What has disturbed many of a machine's cases may disturb any.
+
+    In a short history, of few `runs`, the machine's spikes have had time to reach fewer cases.
+    """
     each = np.array(list(shares) or [0.0])
-    return float(each.mean()) if (each > 0).mean() >= _WIDESPREAD else 0.0
+    return float(each.mean()) if (each > 0).mean() >= _WIDESPREAD * min(runs / _PRESENT, 1) else 0.0
 
 
 def _slower(is_flagged: np.ndarray, is_spiky: bool) -> Judgement:

@@ -108,8 +108,9 @@ def test_only_large_spikes_of_other_cases_make_a_steady_case_wait():
 
 
 def test_spikes_are_the_machines_only_if_many_cases_have_had_them():
-    assert machine_spike_share([0.4] * 4 + [0] * 16) == machine_spike_share([]) == 0
-    assert machine_spike_share([0.1] * 16 + [0] * 4) == pytest.approx(0.08)
+    assert machine_spike_share([0.4] * 4 + [0] * 16, 20) == machine_spike_share([], 20) == 0
+    assert machine_spike_share([0.4] * 4 + [0] * 16, 5) == pytest.approx(0.08)
+    assert machine_spike_share([0.1] * 16 + [0] * 4, 20) == pytest.approx(0.08)
 
 
 @pytest.mark.parametrize("size", [0.7, 1.3])
