@@ -37,6 +37,7 @@ class _Block(NamedTuple):
 class Attention(Shaped):
     name: ClassVar[str] = "attention"
     is_product: ClassVar[bool] = True
+    is_exact: ClassVar[bool] = False
     ports: ClassVar[Ports] = Ports(input="q", input_gradient="dq")
 
     input: Sequences
@@ -58,10 +59,6 @@ class Attention(Shaped):
                 f"keys: {self.key_count} are fewer than the {self.steps} {why} queries, so some would see none"
             )
         return self
-
-    @property
-    def is_exact(self) -> bool:
-        return False
 
     @property
     def steps(self) -> int:

@@ -76,6 +76,11 @@ class Split:
     part: Callable[[int], "Op"]  # the op whose reference takes so many of its rows
 
 
+class _AsIsProduct:
+    def __get__(self, op: object, kind: type["Op"]) -> bool:
+        return kind.is_product
+
+
 class Op(Fields, ABC):
     """A layer with its input and batch: everything that fixes the work apart from the pass and dtype."""
 
@@ -84,6 +89,8 @@ class Op(Fields, ABC):
     optional_passes: ClassVar[tuple[str, ...]] = ()  # which run only where a layer lists them
     # Mostly sums of products. Such ops are rated in FLOP/s, others in B/s.
     is_product: ClassVar[bool] = False
+    # Small integers give the same result in any order of summing. So it is for a product, unless it says otherwise.
+    is_exact: ClassVar[bool] = _AsIsProduct()  # type: ignore[assignment]
     # Takes no input from the layer before and has no batch.
     stands_alone: ClassVar[bool] = False
     ports: ClassVar[Ports] = Ports()
@@ -130,11 +137,6 @@ class Op(Fields, ABC):
     def density(self) -> float | None:
         """The share of the dense product's terms that a sparse one has."""
         return None
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether small integers give the same result in any order of summing."""
-        return self.is_product
 
     def scaled_operands(self, pass_: str) -> tuple[str, ...]:
         """The inputs that fp8 stores with a scale each. An op with none does not run in fp8."""

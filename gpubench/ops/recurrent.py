@@ -39,6 +39,7 @@ def _rows(values: np.ndarray) -> np.ndarray:
 class Recurrent(Op):
     passes: ClassVar[tuple[str, ...]] = PASSES
     is_product: ClassVar[bool] = True
+    is_exact: ClassVar[bool] = False
     gates: ClassVar[int]
     saved: ClassVar[tuple[str, ...]]  # what the gradient pass needs of the forward one
     hidden_gradient: ClassVar[str] = "dgates"
@@ -60,10 +61,6 @@ class Recurrent(Op):
     @model_validator(mode="after")
     def _has_features(self) -> Self:
         return self._require_features()
-
-    @property
-    def is_exact(self) -> bool:
-        return False
 
     @property
     def features(self) -> int:

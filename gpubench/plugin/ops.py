@@ -29,6 +29,8 @@ def op(kind: SomeOp) -> SomeOp:
         raise ValueError(f"op {kind.__name__} must define {', '.join(missing)}{hint}")
     if "passes" in fields or isinstance(kind.passes, str):
         raise ValueError(f'op {kind.__name__}: passes is a tuple with no type, as in: passes = ("forward",)')
+    if typed := sorted(fields.keys() & kind.__class_vars__):  # as a field, a setting would be silently ignored
+        raise ValueError(f"op {kind.__name__}: {typed[0]} is a setting of the op, so write it with no type")
     require("pass", kind.passes, PASSES)
     if not kind.stands_alone and "input" not in fields:
         raise ValueError(f"op {kind.__name__} needs the field `input: plugin.Image | plugin.Vector | plugin.Sequences`")

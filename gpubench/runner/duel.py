@@ -31,7 +31,7 @@ _TURNS = 4  # that each side has in a pair of workers
 
 @dataclass
 class Duel:
-    """`base` and `new` are the job's rows in the table of results, with its trials, or only a status and a reason."""
+    """`base` and `new` are the job's rows in the table of results, or only a status and a reason."""
 
     entry: Entry
     job: Job
@@ -130,8 +130,7 @@ class Duels:
         pairs = [(entry, job) for job, entry in jobs.items()]
         context = _SideContext(pairs, worker, _NoCompilers(), recorder, progress, progress.warn, None)
         TimedRun(context, options.effort(hello.device.kind, self._suite.trials), options.sampling, options.flush).run()
-        found = zip(jobs, rows_in(read_table(recorder.run)), recorder.run.cases, strict=True)
-        return {job: row | {"trials": case.trials} for job, row, case in found}
+        return dict(zip(jobs, rows_in(read_table(recorder.run)), strict=True))
 
 
 def _take_turns(duel: Duel, workers: list[Supervisor]) -> None:

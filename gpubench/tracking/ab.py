@@ -17,7 +17,7 @@ from gpubench.runner import Options, Progress
 from gpubench.runner.duel import Duel, Duels
 from gpubench.runner.mixing import doubts
 from gpubench.runner.revisions import versions
-from gpubench.units import listing, tile_text
+from gpubench.units import tile_text
 
 # The verdicts of a case that was not compared. Each stops a pass unless it is allowed.
 UNCOMPARED = ("new", "removed", "mended", "unmatched")
@@ -41,10 +41,9 @@ class Terms:
 def _obstacle(duel: Duel, is_mixed: bool) -> tuple[str, str] | None:
     """The verdict and the reason of a case whose times are not to be compared."""
     base, new = duel.base, duel.new
-    if wrong := [trial for trial in new.get("trials", ()) if trial.status == "wrong" and trial.tile]:
-        return "wrong", f"with the tile {listing([tile_text(trial.tile) for trial in wrong], 3)}: {wrong[0].reason}"
     if new["status"] in FAILED:
-        return new["status"], f"with the tile {tile_text(new['tile'])}: " * bool(new["tile"]) + new["reason"]
+        names_no_tile = bool(new["tile"]) and not new["reason"].startswith("with the tile")
+        return new["status"], f"with the tile {tile_text(new['tile'])}: " * names_no_tile + new["reason"]
     if new["status"] == "skipped":
         is_too_large = "too_large" in new.get("flags", ())
         found = "unmatched" if is_too_large else "skipped" if base["status"] == "skipped" else "removed"

@@ -1,7 +1,7 @@
 """Remembers every trial of one case on one device, and what the last search of it concluded.
 
-A case's file is a log of JSON lines. A crash, a time-out or a lack of memory may have been chance, so such a trial
-counts only in the run that saw it, and the next run tries the tile again.
+A case's file is a log of JSON lines. The cause of any failure may have been chance, or outside the kernel's
+fingerprint, so the next run tries that tile again.
 """
 
 import json
@@ -12,8 +12,6 @@ import msgspec
 from gpubench.files import append_line, cache_dir, logged_lines
 from gpubench.results.format import Baseline, Trial
 from gpubench.results.store import encoded
-
-_LASTING = ("ok", "wrong")
 
 
 class Conclusion(msgspec.Struct, kw_only=True):
@@ -40,6 +38,7 @@ class TrialCache:
     def __init__(self, key: str, warn: Callable[[str], None]) -> None:
         self.trials: dict[str, Trial] = {}
         self.to_retry: dict[str, dict[str, int]] = {}
+        self.wrong: dict[str, Trial] = {}  # until the tile has given a right result
         self.conclusions: dict[str, Conclusion] = {}
         self.longest_s = 0.0  # of the trials that worked
         self._path, self._warn = cache_dir() / "trials" / f"{key}.jsonl", warn
@@ -51,16 +50,19 @@ class TrialCache:
 
     def _apply(self, line: _Line, cached: bool) -> None:
         if line.forget:
-            self.trials, self.to_retry, self.conclusions, self.longest_s = {}, {}, {}, 0.0
+            self.trials, self.to_retry, self.wrong, self.conclusions, self.longest_s = {}, {}, {}, {}, 0.0
         if trial := line.trial:
             key = tile_key(trial.tile)
-            if cached and trial.status not in _LASTING:
+            if cached and trial.status != "ok":
                 self.trials.pop(key, None)
                 self.to_retry[key] = trial.tile
             else:
                 self.to_retry.pop(key, None)
                 self.trials[key] = msgspec.structs.replace(trial, cached=cached)
-            if trial.status == "ok":
+            if trial.status == "wrong":
+                self.wrong[key] = trial
+            elif trial.status == "ok":
+                self.wrong.pop(key, None)
                 self.longest_s = max(self.longest_s, line.seconds)
         if line.conclusion:
             self.conclusions[line.conclusion.space] = line.conclusion

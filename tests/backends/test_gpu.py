@@ -7,6 +7,7 @@ from gpubench.backends import default_backends, kernel_for, load_backend
 from gpubench.devices import DeviceInfo
 from gpubench.ops import PLAIN_DTYPES, Case, Conv, Ctc
 from gpubench.suite import expand, load_suite
+from tests.backends.contract import required_kernel
 from tests.conftest import some
 from tests.shapes import (
     AWKWARD,
@@ -24,13 +25,8 @@ pytestmark = pytest.mark.gpu
 
 
 def check(gpu, backend, op, dtype, default=True, random=True):
-    if op.name not in load_backend(backend):
-        pytest.skip(f"{backend} has no {op.name}")
     for case in cases(op, dtype):
-        kernel = kernel_for(backend, case, gpu.info)
-        if reason := kernel.unsupported():
-            assert "shared memory" not in reason or op.name == "attention", reason
-            pytest.skip(reason)
+        kernel = required_kernel(backend, case, gpu.info)
         for tile in [kernel.default_tile({})] * default + [random_tile(kernel, repr(case))] * random:
             assert_right(gpu, kernel, tile)
 
@@ -116,9 +112,7 @@ def test_the_alexnet_suites_tiles_run_as_given(gpu, backend, pass_, x, y, z):
 def test_split_k_is_right_in_every_pass(gpu, backend, dtype):
     op = Conv(input=image(96, 7, 6), batch=32, filters=128, kernel=3, stride=2, padding=1, relu=True)
     for case in cases(op, dtype):
-        kernel = kernel_for(backend, case, structs.replace(gpu.info, units=100))
-        if reason := kernel.unsupported():
-            pytest.skip(reason)
+        kernel = required_kernel(backend, case, structs.replace(gpu.info, units=100))
         tile = kernel.default_tile({"waves": 4})
         assert kernel.split(kernel.geometry(tile), 4)[0] > 1
         assert_right(gpu, kernel, tile)
@@ -149,7 +143,5 @@ def _has_its_turn(op, turn):
 
 @pytest.mark.parametrize(("backend", "case"), _reduced())
 def test_every_other_dtype_that_a_backend_claims_is_right(gpu, backend, case):
-    kernel = kernel_for(backend, case, gpu.info)
-    if reason := kernel.unsupported():
-        pytest.skip(reason)
+    kernel = required_kernel(backend, case, gpu.info)
     assert_right(gpu, kernel, kernel.default_tile({}))

@@ -10,6 +10,7 @@ from gpubench.backends import kernel_for
 from gpubench.backends.kernel import Declined
 from gpubench.backends.registry import backends
 from gpubench.ops import Attention, Case, Conv, Dense, Matmul, Vector
+from tests.backends.contract import required_kernel
 from tests.backends.test_compile import device
 from tests.conftest import ROOT, some
 from tests.shapes import AWKWARD, WORKLOADS, assert_right, cases, image, random_op, random_tile, sequences
@@ -36,9 +37,7 @@ USUAL |= set(zip([name for name in SHAPES if "attention" in name][1:3], ("tf32",
 
 def check(gpu, op, dtype, choose):
     for case in cases(op, dtype):
-        kernel = kernel_for("triton", case, gpu.info)
-        if reason := kernel.unsupported():
-            pytest.skip(reason)
+        kernel = required_kernel("triton", case, gpu.info)
         assert_right(gpu, kernel, choose(kernel))
 
 
@@ -73,9 +72,7 @@ def test_it_is_right_at_random_tiles(gpu, op):
 @pytest.mark.every_gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3"])
 def test_a_long_sum_is_right_whole_and_split(gpu, dtype):
-    kernel = kernel_for("triton", Case(Matmul(m=64, n=48, k=4112, transpose_b=True), "forward", dtype), gpu.info)
-    if reason := kernel.unsupported():
-        pytest.skip(reason)
+    kernel = required_kernel("triton", Case(Matmul(m=64, n=48, k=4112, transpose_b=True), "forward", dtype), gpu.info)
     for waves in (0, 1):
         tile = kernel.default_tile({"waves": waves})
         assert (kernel.blocking(tile).splits > 1) == bool(waves)

@@ -191,3 +191,58 @@ def test_a_function_without_autograd_runs_forward_only(cli):
     options = "--layer", "dense", "--device", "cpu", "--plugin", "p.py", "--kernel", "mine", "--format", "json"
     rows = json.loads(cli("verify", "smoke", *options).stdout)
     assert [row["status"] for row in rows] == ["ok", "skipped", "skipped"] and "no autograd" in rows[1]["reason"]
+
+
+def test_a_product_that_says_that_it_is_not_exact_is_not_held_to_integers(cpu):
+    @plugin.op
+    class Squashed(plugin.TorchOp):
+        name = "squashed"
+        is_product = True
+        is_exact = False
+
+        def shapes(self):
+            return {"x": self.shape, "w": (self.shape[-1],) * 2, "y": self.shape}
+
+        def forward(self, x, w):
+            return (x @ w).tanh()
+
+    assert failures(cpu, Squashed(batch=4, input=Vector(features=64)), lambda x, w: (x @ w).tanh()) == [None, None]
+    with pytest.warns(UserWarning, match="shadows"), pytest.raises(ValueError, match=r"is_exact .* with no type"):
+        plugin.op(type("Typed", (Squashed,), {"__annotations__": {"is_exact": bool}, "is_exact": False}))
+
+
+def test_the_reference_pages_recipes_each_take_effect(cpu):
+    @plugin.op
+    class Recipes(plugin.NumpyOp):
+        name = "recipes"
+        updates = ("total",)
+
+        def shapes(self):
+            rows, x = plugin.Indices((self.batch,), below=50), plugin.Tensor(self.shape, "matrix", limit=8)
+            return {"x": x, "rows": rows, "table": (50, self.shape[-1]), "total": self.shape}
+
+        def realistic(self, name, noise):
+            return np.abs(noise) + 1 if name == "table" else noise
+
+        def read_share(self, pass_, name):
+            return self.batch / 50 if name == "table" else None
+
+        def hard_data(self, pass_, precision):
+            return [plugin.HardData("huge x", lambda inputs: {"x": inputs["x"] * 1e4})]
+
+        def forward(self, x, rows, table, total):
+            total += x * np.log(table[rows])
+
+    def failure(most):
+        @plugin.kernel("recipes", backend="cpu", name=f"up_to_{most:.0f}")
+        def clipping(case, tile, buffers):
+            x, rows, table, total = (buffers[name] for name in ("x", "rows", "table", "total"))
+            return lambda stream: np.add(total, x.clip(-most, most) * np.log(table[rows]), out=total)
+
+        return verify(
+            Bench(cpu, kernel_for("cpu", case, cpu.info, f"up_to_{most:.0f}"), Reference(case)), {}
+        ).verdict.failure
+
+    case = Case(Recipes(batch=10, input=Vector(features=16)), "forward")
+    assert case.bytes == 4 * (4 * 10 * 16 + 10)
+    assert failure(1e9) is None and failure(100).startswith("on huge x") and failure(4).startswith("on seeded data")

@@ -133,11 +133,14 @@ def test_a_remembered_winner_that_is_killed_once_wins_again_afterwards():
     assert model.run(job())[0].tile == {"n": 7}
 
 
-def test_a_tile_that_was_wrong_stays_out():
+def test_a_wrong_tile_fails_its_case_until_it_has_been_tried_again_and_is_right():
     model = Model(lambda job, n: "wrong" if n == 2 else n, tiles=3)
-    model.run(job())
+    for options in ({}, {}, {"given_budget_s": 0}):
+        (found,) = model.run(job(), **options)
+        assert (found.outcome.status, found.tile) == ("wrong", {"n": 2}) and "with the tile n=2" in found.outcome.reason
+    model.ms = lambda job, n: 0.5 if n == 2 else n
     (found,) = model.run(job())
-    assert not model.tried and "gave wrong results" in found.notes[0]
+    assert (found.tile, found.outcome.median_ms, model.tried) == ({"n": 2}, 0.5, [(job(), 2)])
 
 
 @pytest.mark.parametrize(("kernel", "later"), [("builtin", [4, 20]), ("mine", [1, 2])])

@@ -25,7 +25,18 @@ def finish(tuning: Tuning, lab: Lab, sampling: Sampling) -> JobResult:
         job_result = confirm(tuning, race(tuning, lab), lab, sampling)
         if isinstance(job_result.outcome, Measured) and tuning.ranked and not tuning.is_starved(lab.effort):
             _remember(tuning, job_result.tile or {}, job_result.outcome, lab)
-    return _annotated(tuning, job_result, lab)
+    return _annotated(tuning, _failed_by_a_wrong_tile(tuning, job_result), lab)
+
+
+def _failed_by_a_wrong_tile(tuning: Tuning, job_result: JobResult) -> JobResult:
+    """A kernel that is wrong at one of its tiles is wrong, whichever won. A vendor's forms are kernels apart."""
+    wrong = [trial for trial in tuning.cache.wrong.values() if tuning.is_in_space(trial.tile)]
+    if not wrong or tuning.plan.is_vendor or isinstance(job_result.outcome, Failed):
+        return job_result
+    first, more = wrong[0], f" and {len(wrong) - 1} more" * (len(wrong) > 1)
+    earlier = "" if tuning.has_tried(first.tile) else ", in an earlier run that this one had no budget to repeat"
+    outcome = Failed("wrong", f"with the tile {tile_text(first.tile)}{more}{earlier}: {first.reason}")
+    return replace(job_result, outcome=outcome, tile=first.tile)
 
 
 def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -> JobResult:
@@ -119,10 +130,9 @@ def _annotated(tuning: Tuning, job_result: JobResult, lab: Lab) -> JobResult:
     notes, trials, outcome = list(tuning.notes), tuning.trials, job_result.outcome
     for statuses, what in ((("wrong",), "gave wrong results"), (("crashed", "timeout"), "crashed or hung")):
         if faulty := [trial for trial in trials if trial.status in statuses and trial.tile != job_result.tile]:
-            again = "" if "wrong" in statuses else "; the next run tries again"
             first = tile_text(faulty[0].tile)
             which = f"{len(faulty)} other tiles, {first} among them," if len(faulty) > 1 else f"the tile {first}"
-            notes.append(f"{which} {what}{again}")
+            notes.append(f"{which} {what}; the next run tries again")
     if tuning.is_starved(lab.effort) and isinstance(outcome, Measured):
         if all(trial.tile in tuning.baselines for trial in trials):
             source = "default" if job_result.tile == tuning.plan.default else tuning.plan.start_source
