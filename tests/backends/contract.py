@@ -18,6 +18,7 @@ def excuse(backend, case, device):
     is_sparse = op.name in ("dense", "matmul") and (op.density is not None or sparse_form(case) != "product")
     excuses = {
         f"{dtype} needs a later GPU": device.sm < LEAST_SM.get(dtype, 0),
+        "tensor-core products need sm_80": dtype == "float16" and op.is_product and device.sm < 80,
         "a large head needs more shared memory": op.name == "attention"
         and op.head_size > SMALL_HEAD
         and device.shared_bytes_per_block < ROOMY_BYTES,

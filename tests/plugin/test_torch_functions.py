@@ -211,6 +211,7 @@ def test_a_product_that_says_that_it_is_not_exact_is_not_held_to_integers(cpu):
         plugin.op(type("Typed", (Squashed,), {"__annotations__": {"is_exact": bool}, "is_exact": False}))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # its kernel is bound on zeros
 def test_the_reference_pages_recipes_each_take_effect(cpu):
     @plugin.op
     class Recipes(plugin.NumpyOp):
