@@ -6,7 +6,7 @@ from gpubench.backends import kernel_for
 from gpubench.backends.grouped import has_small_groups
 from gpubench.backends.sparse import sparse_form
 
-LEAST_SM = {"tf32": 80, "bfloat16": 80, "float8_e4m3": 89, "float8_e5m2": 89}
+LEAST_SM = {"tf32": 80, "float16": 80, "bfloat16": 80, "float8_e4m3": 89, "float8_e5m2": 89}
 RECURRING = ("lstm", "gru", "rnn", "ctc")
 # A block with this much shared memory has room for any head that the tests use.
 ROOMY_BYTES, SMALL_HEAD = 160_000, 128
@@ -18,7 +18,6 @@ def excuse(backend, case, device):
     is_sparse = op.name in ("dense", "matmul") and (op.density is not None or sparse_form(case) != "product")
     excuses = {
         f"{dtype} needs a later GPU": device.sm < LEAST_SM.get(dtype, 0),
-        "tensor-core products need sm_80": dtype == "float16" and op.is_product and device.sm < 80,
         "a large head needs more shared memory": op.name == "attention"
         and op.head_size > SMALL_HEAD
         and device.shared_bytes_per_block < ROOMY_BYTES,
