@@ -8,13 +8,14 @@ import pandas as pd
 from gpubench.analysis.sides import pooled, read_timed, with_sides
 from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.errors import InputError
-from gpubench.results.format import BEST, FAILED, JOINT, MODULE
+from gpubench.results.format import BEST, FAILED, JOINT
 from gpubench.results.frames import with_rates
-from gpubench.results.steps import fastest
+from gpubench.results.steps import at_their_best, fastest
 from gpubench.results.store import Source
 from gpubench.results.table import Row, rows_in
 
 THRESHOLD = 0.03
+TOO_FEW = "compare needs two or more results, or a folder with results from two or more devices"
 COMPARED = ("faster", "slower", "same", "unclear")
 _OF_THE_CASE = ("layer", "op", "pass", "dtype", "batch", "backend", "kernel", "shape", "sweep", "step")
 _OF_EACH_SIDE = ("backend", "tile", "roofline", "energy_j", "flags")
@@ -22,7 +23,9 @@ _OF_EACH_SIDE = ("backend", "tile", "roofline", "energy_j", "flags")
 
 def compare(base: Source, *others: Source, best: bool = False, threshold: float = THRESHOLD) -> pd.DataFrame:
     """Compares result files, folders or runs with the first. `speedup` is the base's time over the other's."""
-    sides = pooled(with_sides(read_timed([base, *others], warnings.warn)))
+    if (table := read_timed([base, *others], warnings.warn)).empty:
+        raise InputError(TOO_FEW)
+    sides = pooled(with_sides(table))
     return compared(sides, best or needs_best(sides), threshold)
 
 
@@ -31,13 +34,6 @@ def needs_best(sides: pd.DataFrame) -> bool:
     models = sides["device"].where(sides["device_kind"] == "cuda", sides["device_kind"])
     having = sides[~sides["is_step"]].groupby("implementation")["side"].nunique()
     return models.nunique() > 1 or not (having == sides["side"].nunique()).any()
-
-
-def at_their_best(sides: pd.DataFrame) -> pd.DataFrame:
-    """Each side's fastest backend for a case, and the step that it measured with those."""
-    has_best = (sides["backend"] == BEST).groupby([sides["side"], sides["work"]]).transform("any")
-    is_other_step = (has_best & (sides["backend"] != BEST)) | (sides["backend"] == MODULE)
-    return fastest(sides[~is_other_step], ["side", "layer", "work"])
 
 
 def evidence_of(base: Row, other: Row) -> Evidence:
@@ -59,8 +55,8 @@ def unlike(base: Row, other: Row) -> str | None:
 
 def compared(sides: pd.DataFrame, best: bool, threshold: float) -> pd.DataFrame:
     """A row for each case and each side but the base. With `best` a side is at its fastest, else like meets like."""
-    if (names := list(sides["side"].unique())) == names[:1]:
-        raise InputError("compare needs two or more results, or a folder with results from two or more devices")
+    if len(names := list(sides["side"].unique())) < 2:
+        raise InputError(TOO_FEW)
     rows = with_rates(at_their_best(sides) if best else sides)
     kernels = "" if best else rows["job"].mask(rows["is_step"], rows["backend"])
     rows["identity"] = rows["work"] + kernels
@@ -84,28 +80,34 @@ def compared(sides: pd.DataFrame, best: bool, threshold: float) -> pd.DataFrame:
 
 def _pair(base_name: str, name: str, base: Row | None, other: Row | None, threshold: float) -> Row:
     row: Row = {"base": base_name, "other": name} | dict.fromkeys(("speedup", "low", "high", "ratio"), math.nan)
-    row |= {"note": "", "judged": False, "other_status": other and other["status"]}
+    row |= {"note": "", "judged": False, "doubted": False, "other_status": other and other["status"]}
     for prefix, one in (("base", base), ("other", other)):
         row[f"{prefix}_ms"] = one["median_ms"] if one else math.nan
         row |= {f"{prefix}_{column}": one and one[column] for column in _OF_EACH_SIDE}
-    for one in (base, other):
-        if one and math.isnan(one["median_ms"]):
-            outcome = "failed" if one["status"] in FAILED else "unmatched"
-            return row | {"verdict": outcome, "note": f"{one['status']} on {one['side']}: {one['reason']}"}
+    if untimed := next((one for one in (base, other) if one and math.isnan(one["median_ms"])), None):
+        note = f"{untimed['status']} on {untimed['side']}: {untimed['reason'] or 'it has no time'}"
+        return row | {"verdict": "failed" if untimed["status"] in FAILED else "unmatched", "note": note}
     if not (base and other):
-        return row | {"verdict": "unmatched", "note": f"not run on {name if base else base_name}"}
+        alike = " with the same cases" if any(one and one["is_step"] for one in (base, other)) else ""
+        return row | {"verdict": "unmatched", "note": f"not run on {name if base else base_name}{alike}"}
+    return row | _judgement(base, other, threshold)
+
+
+def _judgement(base: Row, other: Row, threshold: float) -> Row:
     if why := unlike(base, other):
-        return row | {"verdict": "unlike", "note": why}
-    if {base["method"], other["method"]} == {"graph", "launch"}:
-        row["note"] = (
-            f"unlike timing: by {base['method']} against {other['method']}, which differ by microseconds a kernel"
-        )
+        return {"verdict": "unlike", "note": why}
     evidence = evidence_of(base, other)
     outcome = verdict(evidence, threshold)
-    row |= {"verdict": outcome, "judged": outcome != "unclear" or not (evidence.is_spoilt or evidence.is_blind)}
-    if outcome == "unclear" and (evidence.too_low or evidence.base_too_low):
-        return row | {
-            "note": f"work escaped the clock on {name if evidence.too_low else base_name}, so there is no ratio"
-        }
-    interval = {"low": 1 / evidence.high, "high": 1 / evidence.low}
-    return row | interval | {"speedup": 1 / evidence.ratio, "ratio": evidence.ratio}
+    if outcome == "unclear" and (escaped := [one["side"] for one in (other, base) if one["too_low"]]):
+        return {"verdict": outcome, "note": f"work escaped the clock on {escaped[0]}, so there is no ratio"}
+    methods = f"by {base['method']} against {other['method']}, which differ by microseconds a kernel"
+    return {
+        "verdict": outcome,
+        "note": f"unlike timing: {methods}" if {base["method"], other["method"]} == {"graph", "launch"} else "",
+        "judged": outcome != "unclear" or not (evidence.is_spoilt or evidence.is_blind),
+        "doubted": evidence.disturbed,
+        "ratio": evidence.ratio,
+        "speedup": 1 / evidence.ratio,
+        "low": 1 / evidence.high,
+        "high": 1 / evidence.low,
+    }

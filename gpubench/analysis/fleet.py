@@ -7,17 +7,20 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from gpubench.analysis.comparison import at_their_best
 from gpubench.analysis.totals import Totals, summed
 from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.analysis.worth import with_worth
 from gpubench.results import FAILED
-from gpubench.results.steps import counted_in
+from gpubench.results.steps import at_their_best, counted_in
 
+OUTLYING = ("slow", "slow in part", "fast", "unclear")
 _LEAST_OUTLIER = 0.05
 _DEVIATIONS = 3.5  # Iglewicz and Hoaglin's limit for a score that is scaled by the median deviation
 _TROUBLE = ("throttled", "shared", "noisy", "other_stream")
 _WORDS = {"slower": "slow", "faster": "fast"}
+_PART = 0.15  # slow memory shows in only some of the cases
+_LEAST_FOR_PARTS = 10  # cases
+_OF_A_SIBLING = ["side", "layer", "pass", "job", "method", "flush", "honest_ms", "disturbed", "conditions"]
 # How far from the rest of its kind a card's clock, temperature or power has to be to explain its time.
 _READINGS = {
     "clock_mhz": (lambda own, usual: own < 0.97 * usual, "low clock ({:.0f} MHz against {:.0f})"),
@@ -36,10 +39,10 @@ def survey(sides: pd.DataFrame, threshold: float) -> pd.DataFrame:
     sized = cards["device"] + units
     cards = cards.assign(
         kind=sized.where(sized.groupby(cards["device"]).transform("nunique") > 1, cards["device"]),
-        failed=cases["status"].isin(FAILED).groupby(cases["side"]).sum(),
+        failed=sides["status"].isin(FAILED).groupby(sides["side"]).sum(),
         flags=by_side["flags"].agg(lambda each: [flag for flag in _TROUBLE if any(flag in one for one in each)]),
     )
-    kinds = cases.groupby(cases["side"].map(cards["kind"]))
+    kinds = cases[_OF_A_SIBLING].groupby(cases["side"].map(cards["kind"]))
     return cards.join(pd.concat([_among_siblings(rows, max(threshold, _LEAST_OUTLIER)) for _, rows in kinds]))
 
 
@@ -48,79 +51,84 @@ def _margin(scores: pd.Series) -> float:
     return _DEVIATIONS * 1.4826 * float((scores - scores.median()).abs().median()) if scores.count() >= 5 else 0.0
 
 
-def _among_siblings(cases: pd.DataFrame, threshold: float) -> pd.DataFrame:
-    names, timed = cases["side"].unique(), counted_in(cases)
+def _standings(timed: pd.DataFrame, names: list[str], threshold: float) -> pd.DataFrame:
+    """Each named side's `verdict`, `relative` time and worst case, over the cases that most of them have timed."""
     timed = timed.assign(key=timed.groupby(["job", "method", "flush"], dropna=False).ngroup())
     timed = timed[2 * timed.groupby("key")["side"].transform("nunique") > len(names)].drop_duplicates(["side", "key"])
-    logs = timed["median_ms"].map(math.log).astype(float)
-    # Of two devices, the faster is taken as the sound one.
-    excess = logs - logs.groupby(timed["key"]).transform("min" if len(names) == 2 else "median")
-    by_side = excess.groupby(timed["side"])
-    scores, parts, worst = by_side.mean(), by_side.quantile(0.85), timed.loc[by_side.idxmax()].set_index("side")
-    scores, is_disturbed = scores - scores.min() * (len(names) == 2), timed.groupby("side")["disturbed"].mean() > 0.5
-    margin, part_limit = _margin(scores), parts.median() + 2 * max(math.log1p(threshold), _margin(parts))
-    has_parts = timed["key"].nunique() >= 10  # slow memory shows in only some of the cases
-    readings = pd.DataFrame(
-        {name: [getattr(one, name, None) for one in cases["conditions"]] for name in _READINGS},
-        cases["side"],
-        dtype=float,
-    )
-    readings = readings.groupby("side").median()
+    is_pair = len(names) == 2  # of two devices, the faster is taken as the sound one
+    logs = timed["honest_ms"].map(math.log).astype(float)
+    excess = (logs - logs.groupby(timed["key"]).transform("min" if is_pair else "median")).groupby(timed["side"])
+    scores, parts = excess.mean() - (excess.mean().min() if is_pair else 0), excess.quantile(1 - _PART)
+    part_limit = parts.median() + 2 * max(math.log1p(threshold), _margin(parts))
+    is_partly_slow, margin = (parts > part_limit) & (timed["key"].nunique() >= _LEAST_FOR_PARTS), _margin(scores)
 
     def judged(side: str) -> str:
         if len(names) == 1 or side not in scores:
             return "alone" if len(names) == 1 else "unmatched"
-        evidence = Evidence(math.exp(scores[side]), margin)
-        found = _WORDS.get(
-            verdict(evidence, threshold), "slow in part" if has_parts and parts[side] > part_limit else ""
-        )
-        return ("unclear" if is_disturbed[side] else found) if found else "typical"
+        found = verdict(Evidence(math.exp(scores[side]), margin), threshold)
+        return _WORDS.get(found, "slow in part" if is_partly_slow[side] else "typical")
 
-    def causes(side: str) -> list[str]:
-        own, usual = readings.loc[side], readings.drop(side).median()
-        return [
-            text.format(own[name], usual[name])
-            for name, (is_odd, text) in _READINGS.items()
-            if is_odd(own[name], usual[name])
-        ]
-
-    words = list(map(judged, names))
-    explained = [causes(side) if word.startswith("slow") else [] for side, word in zip(names, words, strict=True)]
-    found = pd.DataFrame({"verdict": words, "causes": explained}, names)
-    return found.assign(
+    worst = timed.loc[excess.idxmax()].set_index("side")
+    return pd.DataFrame({"verdict": list(map(judged, names))}, names).assign(
         relative=np.exp(scores),
         worst_layer=worst["layer"],
         worst_pass=worst["pass"],
-        worst_ratio=np.exp(by_side.max()).where(by_side.size() > 1),
+        worst_ratio=np.exp(excess.max()).where(excess.size() > 1),
     )
+
+
+def _causes(readings: pd.DataFrame, side: str) -> list[str]:
+    own, usual = readings.loc[side], readings.drop(side).median()
+    return [
+        text.format(own[one], usual[one]) for one, (is_odd, text) in _READINGS.items() if is_odd(own[one], usual[one])
+    ]
+
+
+def _among_siblings(cases: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """A card stands out by its undisturbed times. If it does only with its own disturbed ones, that is unclear."""
+    names, timed = list(cases["side"].unique()), counted_in(cases)
+    found = _standings(timed, names, threshold)
+    if timed["disturbed"].any():
+        calm = _standings(timed[~timed["disturbed"]], names, threshold)
+        stands_out, has_doubts = found["verdict"].isin(OUTLYING), found.index.isin(timed["side"][timed["disturbed"]])
+        found["verdict"] = found["verdict"].mask(stands_out, "unclear")
+        is_settled = calm["verdict"].isin(OUTLYING) | (~has_doubts & (calm["verdict"] != "unmatched"))
+        found = calm.where(is_settled, found, axis=0)
+    each = {name: [getattr(one, name, None) for one in cases["conditions"]] for name in _READINGS}
+    readings = pd.DataFrame(each, cases["side"], dtype=float).groupby("side").median()
+    return found.assign(causes=[_causes(readings, side) if "slow" in found["verdict"][side] else [] for side in names])
+
+
+def _typical(sums: pd.DataFrame, cards: pd.DataFrame) -> pd.DataFrame:
+    """A row for each kind of device, at the median of its soundest cards' sums."""
+    own = sums.join(cards[["kind", "complete", "failed"]]).dropna(subset="median_ms")
+    doubt = 2 * (~own["complete"] | (own["failed"] > 0)) + own["disturbed"]
+    by_kind = own[doubt == doubt.groupby(own["kind"]).transform("min")].groupby("kind", sort=False)
+    medians = {name: (name, "median") for name in ("median_ms", "flops", "joules")}
+    firsts = {name: (name, "first") for name in ("header", "disturbed")}
+    kinds = by_kind.agg(**medians, **firsts, least=("median_ms", "min"), most=("median_ms", "max"))
+    return kinds.assign(count=cards["kind"].value_counts().reindex(kinds.index))
 
 
 def rankings(
     sides: pd.DataFrame, cards: pd.DataFrame, prices: Mapping[str, float], first_is_base: bool
 ) -> list[tuple[Totals, pd.Series]]:
-    """For each dtype: a total for each kind of device at its median sound card, and each card's own sum.
+    """For each dtype: a total for each kind of device, and each card's own sum.
 
     The base is the first kind with that dtype, or else the slowest.
     """
     cases, found = at_their_best(sides[~sides["is_step"]]), []
-    is_sound = cards["complete"] & (cards["failed"] == 0)
+    cases = cases.assign(kind=cases["side"].map(cards["kind"]))
+    # One card that was timed with a warm cache must not leave the rest with nothing in common.
+    is_warm = cases["flush"].eq(False)
+    cases = cases[cases["flush"].isna() | (is_warm == (is_warm.groupby(cases["kind"]).transform("mean") > 0.5))]
     kind_prices = {cards["kind"][side]: price for side, price in reversed(list(prices.items()))}
-    for dtype, rows in cases.assign(kind=cases["side"].map(cards["kind"])).groupby("dtype", sort=False):
+    for dtype, rows in cases.groupby("dtype", sort=False):
+        if counted_in(rows).empty:
+            continue
         sums = summed(str(dtype), rows, {}, "kind")
-        own = sums.sides[(is_sound | ~is_sound.groupby(cards["kind"]).transform("any"))[sums.sides.index]]
-        by_kind = own.groupby(cards["kind"], sort=False)
-        kinds = (
-            by_kind[["median_ms", "flops", "joules"]]
-            .median()
-            .assign(
-                header=by_kind["header"].first(),
-                least=by_kind["median_ms"].min(),
-                most=by_kind["median_ms"].max(),
-                count=cards["kind"].value_counts(),
-            )
-        )
+        kinds = _typical(sums.sides, cards)
         kinds = kinds if first_is_base else kinds.sort_values("median_ms", ascending=False, kind="stable")
         kinds["speedup"] = kinds["median_ms"].head(1).sum() / kinds["median_ms"]
-        if rows["median_ms"].notna().any():
-            found.append((replace(sums, sides=with_worth(kinds, kind_prices)), sums.sides["median_ms"]))
+        found.append((replace(sums, sides=with_worth(kinds, kind_prices)), sums.sides["median_ms"]))
     return sorted(found, key=lambda pair: (-len(pair[0].sides), -pair[0].cases))

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
+from operator import itemgetter
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -20,11 +22,14 @@ from gpubench.results.table import Row, header_of, rows_in
 # A smaller change is within what events and clocks resolve, and what a launch varies by, whatever its share.
 FLOOR_MS = 0.001
 _OF_THE_ROW = ["layer", "op", "pass", "dtype", "batch", "backend", "kernel", "flags", "job", "method", "flush"]
-_UNJUDGED = {"median_ms": math.nan, "runs": 0, "coincides": [], "suspect": False, "judged": False, "is_young": False}
-_UNJUDGED |= dict.fromkeys(("baseline_ms", "ratio", "limit"), math.nan)
 
-# By job and flush: when a case was last accepted, and at what time; None for one that was accepted as gone.
-_AcceptedTimes = dict[tuple[str, bool | None], tuple[datetime, float | None]]
+
+class _AcceptedTime(NamedTuple):
+    when: datetime
+    ms: float | None  # None for a case that was accepted as gone
+
+
+_AcceptedTimes = dict[tuple[str, bool | None], _AcceptedTime]  # each case's last, by job and flush
 
 
 def gate(
@@ -44,20 +49,16 @@ def gate(
     elsewhere = set(table.loc[is_earlier & ~is_own, "started"].unique()) - set(table.loc[is_own, "started"].unique())
     accepted = _accepted(acceptances, run, elsewhere)
     # A change in the method of timing can be a regression itself, so it starts no new history.
-    series = {
-        (rows["job"].iloc[0], rows["work"].iloc[0], rows["flush"].iloc[0]): rows
-        for _, rows in earlier.groupby("series")
-    }
-    cases = rows_in(tonight.drop_duplicates(["job", "flush"]))
+    key = itemgetter("job", "work", "flush")
+    series = {key(rows.iloc[0]): rows for _, rows in earlier.groupby("series")}
+    cases, no_runs = rows_in(tonight.drop_duplicates(["job", "flush"])), earlier.head(0)
 
     def findings(spike_share: float) -> list[Row]:
         rule = {"threshold": threshold, "cases": len(cases), "spike_share": spike_share, "floor_ms": FLOOR_MS}
         return [
-            {name: row[name] for name in _OF_THE_ROW}
-            | _UNJUDGED
-            | _finding(row, past, accepted.get((row["job"], row["flush"])), rule)
+            _unjudged(row)
+            | _finding(row, series.get(key(row), no_runs), accepted.get((row["job"], row["flush"])), rule)
             for row in cases
-            for past in [series.get((row["job"], row["work"], row["flush"]), earlier.head(0))]
         ]
 
     found = findings(0.0)
@@ -72,56 +73,55 @@ def gate(
 def _accepted(acceptances: Sequence[Acceptance], run: Run, elsewhere: set[datetime]) -> _AcceptedTimes:
     """`elsewhere` are the runs of hosts that are judged apart from this one."""
     return {
-        (case.job, case.key[-1]): (one.run_started, case.median_ms)
+        (case.job, case.key[-1]): _AcceptedTime(one.run_started, case.median_ms)
         for one in acceptances
-        if one.history == (run.device.name, run.machine.label) and run.started >= one.run_started not in elsewhere
+        if one.history == (run.device.name, run.machine.label)
+        if one.run_started <= run.started and one.run_started not in elsewhere
         for case in one.cases
     }
 
 
-def _finding(row: Row, past: pd.DataFrame, accepted: tuple[datetime, float | None] | None, rule: Row) -> Row:
-    if failed := next((one for one, _ in row["again"] if one.status in FAILED), None):
-        return {"verdict": failed.status, "reason": f"when measured again: {failed.reason}"}
-    if math.isnan(row["median_ms"]):
-        return {
-            "verdict": "inconclusive" if row["status"] == "ok" else row["status"],
-            "reason": row["reason"] or "it has no time",
-        }
+def _unjudged(row: Row) -> Row:
+    figures = dict.fromkeys(("median_ms", "baseline_ms", "ratio", "limit"), math.nan)
+    state = {"runs": 0, "coincides": [], "suspect": False, "judged": False, "is_young": False}
+    return {name: row[name] for name in _OF_THE_ROW} | figures | state
+
+
+def _judgement(row: Row, past: pd.DataFrame, accepted: _AcceptedTime | None, rule: Row) -> Judgement:
+    """The rule's, on the case's earlier times, tonight's, and those from measuring it again."""
     again = [one for one, _ in row["again"] if one.median_ms]
     times, newest, since = past["settled_ms"].tolist(), [row["median_ms"], *(one.median_ms for one in again)], 0
     disturbed = [is_so or "throttled" in flags for is_so, flags in zip(past["disturbed"], past["flags"], strict=True)]
-    if accepted and accepted[1]:
-        since = int((past["started"] < accepted[0]).sum())
-        if since == len(past) or past["started"].iloc[since] != accepted[0]:  # the accepted run is not in the history
-            times.insert(since, accepted[1])
+    if accepted and accepted.ms:
+        since = int((past["started"] < accepted.when).sum())
+        if since == len(past) or past["started"].iloc[since] != accepted.when:  # that run is not in the history
+            times.insert(since, accepted.ms)
             disturbed.insert(since, False)
     disturbed += [row["disturbed"] or "throttled" in row["flags"]]
     disturbed += [not {"shared", "throttled", "noisy"}.isdisjoint(one.flags) for one in again]
-    judgement = judge(times, newest, since=since, disturbed=disturbed, **rule)
+    return judge(times, newest, since=since, disturbed=disturbed, **rule)
+
+
+def _finding(row: Row, past: pd.DataFrame, accepted: _AcceptedTime | None, rule: Row) -> Row:
+    if failed := next((one for one, _ in row["again"] if one.status in FAILED), None):
+        return {"verdict": failed.status, "reason": f"when measured again: {failed.reason}"}
+    if math.isnan(ms := row["median_ms"]):
+        verdict = "inconclusive" if row["status"] == "ok" else row["status"]
+        return {"verdict": verdict, "reason": row["reason"] or "it has no time"}
+    judgement = _judgement(row, past, accepted, rule)
     is_slow = judgement.suspect or judgement.verdict == "regression"
-    figures = {
-        "median_ms": row["median_ms"],
-        "runs": len(past),
-        "suspect": is_slow,
-        "spike_share": judgement.spike_share,
-    }
+    found = {"median_ms": ms, "runs": len(past), "suspect": is_slow, "spike_share": judgement.spike_share}
     if not is_slow and (row["too_low"] or any(too_low for _, too_low in row["again"])):
-        return figures | {
-            "verdict": "inconclusive",
-            "reason": "some of its work escaped the clock, so its time is too low",
-        }
+        reason = "some of its work escaped the clock, so its time is too low"
+        return found | {"verdict": "inconclusive", "reason": reason}
     if judgement.baseline_ms is None:
-        return figures | {"verdict": judgement.verdict, "reason": judgement.reason, "is_young": True}
-    figures |= {"baseline_ms": judgement.baseline_ms, "ratio": row["median_ms"] / judgement.baseline_ms}
+        return found | {"verdict": judgement.verdict, "reason": judgement.reason, "is_young": True}
+    found |= {"baseline_ms": judgement.baseline_ms, "ratio": ms / judgement.baseline_ms, "limit": judgement.limit}
     if len(past) and (is_slow or judgement.verdict == "improvement"):
-        judgement, figures["coincides"] = _dated(judgement, row, past)
-    reason = judgement.reason + (f"; measured again at {newest[-1]:.4g} ms" if again else "")
-    return figures | {
-        "verdict": judgement.verdict,
-        "reason": reason,
-        "limit": judgement.limit,
-        "judged": not judgement.is_blind,
-    }
+        judgement, found["coincides"] = _dated(judgement, row, past)
+    again_ms = [one.median_ms for one, _ in row["again"] if one.median_ms]
+    reason = judgement.reason + (f"; measured again at {again_ms[-1]:.4g} ms" if again_ms else "")
+    return found | {"verdict": judgement.verdict, "reason": reason, "judged": not judgement.is_blind}
 
 
 def _dated(judgement: Judgement, row: Row, past: pd.DataFrame) -> tuple[Judgement, list[str]]:
@@ -138,6 +138,10 @@ def _dated(judgement: Judgement, row: Row, past: pd.DataFrame) -> tuple[Judgemen
     return replace(judgement, reason=reason), coinciding(before, after)
 
 
+def _mostly_shared(one: set[str], other: set[str]) -> bool:
+    return 2 * len(one & other) > min(len(one), len(other))
+
+
 def _former_names(tonight: pd.DataFrame, earlier: pd.DataFrame) -> list[str]:
     """The suite's name, and those that it had: a suite that ended before it began, with mostly the same cases."""
     names, spans = [tonight["suite"].iloc[0]], earlier.groupby("suite")["number"].agg(["min", "max"])
@@ -148,7 +152,7 @@ def _former_names(tonight: pd.DataFrame, earlier: pd.DataFrame) -> list[str]:
 
     first = spans["min"].get(names[0], tonight["number"].iloc[0])
     for name, began, ended in spans.sort_values("max", ascending=False).itertuples():
-        if ended < first and 2 * len((own := jobs(first)) & (theirs := jobs(ended))) > min(len(own), len(theirs)):
+        if ended < first and _mostly_shared(jobs(first), jobs(ended)):
             names, first = [*names, name], began
     return names
 
@@ -168,7 +172,7 @@ def _vanished(tonight: pd.DataFrame, earlier: pd.DataFrame, accepted: _AcceptedT
         where = f" in '{row['suite']}', which seems to have been renamed" * (row["suite"] != suite)
         if row["job"] not in removed or removed[row["job"]] < row["started"]:
             finding = {"verdict": "vanished", "reason": f"last timed on {row['started']:%Y-%m-%d}{where}, and {now}"}
-            findings.append({name: row[name] for name in _OF_THE_ROW} | _UNJUDGED | finding | {"flags": []})
+            findings.append(_unjudged(row) | finding | {"flags": []})
     return findings
 
 

@@ -18,10 +18,9 @@ _OF_A_SERIES = [
 
 def series_rows(table: pd.DataFrame, wanted: pd.Series | bool = True) -> pd.DataFrame:
     """The rows whose times make histories, one a run and case. A case that was measured again has its last time."""
-    rows = table.loc[table["median_ms"].notna() & ~table["too_low"] & wanted, _OF_A_SERIES]
-    rows = rows.assign(
-        series=rows.groupby(["job", "work", "flush"], dropna=False).ngroup(), settled_ms=rows["median_ms"]
-    )
+    rows = table.loc[table["honest_ms"].notna() & wanted, _OF_A_SERIES]
+    series = rows.groupby(["job", "work", "flush"], dropna=False).ngroup()
+    rows = rows.assign(series=series, settled_ms=rows["median_ms"])
     for index, again in rows.loc[rows["again"].astype(bool), "again"].items():
         if times := [one.median_ms for one, too_low in again if one.median_ms and not too_low]:
             rows.loc[index, "settled_ms"] = times[-1]
@@ -35,10 +34,10 @@ def histories(table: pd.DataFrame, evidence: pd.Series | bool = True) -> pd.Seri
     A host's name alone says nothing, since a CI runner has a new one every night. Only the rows of `evidence` have a
     say, so that a regression which is being judged cannot set its own host apart.
     """
-    runs = table.assign(counts=evidence).drop_duplicates("number").set_index("number")
-    runs["host"] = runs["machine"] + runs["card"].mask(
-        runs.groupby("machine")["card"].transform("nunique") == 1, ""
-    ).map(lambda card: card and f" {card}")
+    runs = table[["number", "history", "machine", "card", "header"]].assign(counts=evidence)
+    runs = runs.drop_duplicates("number").set_index("number")
+    has_one_card = runs.groupby("machine")["card"].transform("nunique") == 1
+    runs["host"] = runs["machine"].where(has_one_card, runs["machine"] + " " + runs["card"])
     names, known = runs["history"].copy(), runs[runs["counts"]]
     for name, own in known.groupby("history"):
         if own["host"].nunique() > 1 and own["host"].duplicated().any():
@@ -59,10 +58,9 @@ def _set_apart(runs: pd.DataFrame) -> dict[str, str]:
         # One that only follows the others may have come with a regression, so it needs a history of its own first.
         older = {name: levels for name, levels in groups.items() if (levels.index < first.index[0]).any()}
         took_turns = any(levels.index.max() > first.index[0] for levels in older.values())
-        may_part = took_turns or (
-            bool(older) and len(first) == LEAST_HISTORY and not own["header"].iloc[0].machine.label
-        )
-        leader = next((name for name, levels in older.items() if not _differs(first, levels)), str(host) * may_part)
+        is_established = older and len(first) == LEAST_HISTORY and not own["header"].iloc[0].machine.label
+        alike = (name for name, levels in older.items() if not _differs(first, levels))
+        leader = next(alike, str(host) if took_turns or is_established else "")
         groups[leader] = pd.concat([groups.get(leader), own["level"]]).sort_index()
         leaders[str(host)] = leader
     return {host: leader for host, leader in leaders.items() if leader}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,10 +10,8 @@ import pandas as pd
 from gpubench.analysis.comparison import unlike
 from gpubench.analysis.worth import with_worth
 from gpubench.results.format import JOINT
-from gpubench.results.steps import counted_in
+from gpubench.results.steps import DISTURBED_SHARE, counted_in
 from gpubench.results.table import rows_in
-
-_DISTURBED_SHARE = 0.1  # of a sum, from which the sum is disturbed too
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,14 @@ class Totals:
     of: int
     # A row a side, the base first: median_ms, with its uncertainty and doubts, flops, joules, geomean and its worth.
     sides: pd.DataFrame
+    parts: pd.DataFrame  # the rows that were summed
     is_measured: bool = False  # the times are of the step as one launch, and not sums
+
+    def speedups(self, base: str, other: str) -> pd.Series:
+        """Of each case that has a usable time on both sides."""
+        usable = self.parts[self.parts["usable"]].set_index("work")
+        base_ms, other_ms = (usable["median_ms"][usable["side"] == side] for side in (base, other))
+        return (base_ms / other_ms).dropna()
 
 
 def _weights(cases: pd.DataFrame) -> pd.Series:
@@ -32,37 +37,52 @@ def _weights(cases: pd.DataFrame) -> pd.Series:
     return cases["weight"] if cases["weight"].any() and not is_one_sweep else pd.Series(1, cases.index)
 
 
+def _in_common(timed: pd.DataFrame, kind: str) -> list[str]:
+    """The work that most sides of every kind have timed, all in the same way."""
+    if timed.empty:
+        return []
+    sides_having, sides = timed.groupby([kind, "work"]).size(), timed.groupby(kind)["side"].nunique()
+    kinds_having = (2 * sides_having).gt(sides, level=kind).groupby("work").sum()
+    ways = timed[["work", JOINT]].assign(flush=timed["flush"].where(timed["device_kind"] == "cuda"))
+    is_common = (kinds_having == len(sides)) & (ways.groupby("work").nunique() <= 1).all(axis=1)
+    return list(is_common.index[is_common])
+
+
+def _sums(parts: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
+    """A row a side. One that lacks any of the weighted work has no figures."""
+    weight = parts["work"].map(weights)
+    ms = weight * parts["median_ms"]
+    terms = {
+        "median_ms": ms,
+        "flops": weight * parts["flops"],
+        "joules": weight * parts["energy_j"],
+        "variance": (ms * parts["uncertainty"]) ** 2,
+        "disturbed_ms": ms * parts["disturbed"],
+        "log_ms": np.log(parts["median_ms"]),
+    }
+    sums = pd.DataFrame(terms, dtype=float).groupby(parts["side"], sort=False).sum(min_count=len(weights))
+    return sums.assign(
+        header=parts.drop_duplicates("side").set_index("side")["header"],
+        uncertainty=np.sqrt(sums["variance"]) / sums["median_ms"],
+        disturbed=sums["disturbed_ms"] > DISTURBED_SHARE * sums["median_ms"],
+        too_low=False,
+        geomean=np.exp((sums["log_ms"].head(1).sum() - sums["log_ms"]) / max(len(weights), 1)),
+    )
+
+
 def summed(title: str, cases: pd.DataFrame, prices: Mapping[str, float], kind: str = "side") -> Totals:
     """Sums one row a side and case, each as often as the first side's step has it.
 
-    Sides may be grouped by the column `kind`. A case then counts if most of every kind have it, and a side that lacks
-    one has no sum.
+    Sides may be grouped by the column `kind`. The step is then that of the first kind's fullest side.
     """
     cases = cases.assign(weight=_weights(cases))
-    timed = counted_in(cases).drop_duplicates(["side", "work"])
-    having, sizes = timed.groupby([kind, "work"]).size(), timed.groupby(kind)["side"].nunique()
-    is_usual = having.mul(2).gt(sizes, level=kind) if len(timed) else having
-    alike = timed.assign(flush=timed["flush"].where(timed["device_kind"] == "cuda")).groupby("work")[["flush", JOINT]]
-    is_common = (is_usual.groupby("work").sum() == len(sizes)) & (alike.nunique() <= 1).all(axis=1)
-    of_first = timed.loc[timed[kind].isin(timed[kind].head(1)), "side"] if len(timed) else cases["side"]
-    step = cases[(cases["side"] == of_first.value_counts(sort=False).idxmax()) & (cases["weight"] > 0)]
-    counted = step[step["work"].isin(is_common.index[is_common])]
-    wanted = len(step) + len(set(cases.loc[cases["weight"] > 0, "work"]) - set(step["work"]))
+    timed, in_steps = counted_in(cases).drop_duplicates(["side", "work"]), cases[cases["weight"] > 0]
+    of_first_kind = timed.loc[timed[kind] == timed[kind].iloc[0], "side"] if len(timed) else cases["side"]
+    step = in_steps[in_steps["side"] == of_first_kind.value_counts(sort=False).idxmax()]
+    counted, elsewhere = step[step["work"].isin(_in_common(timed, kind))], set(in_steps["work"]) - set(step["work"])
     weights = counted.groupby("work")["weight"].sum()
-    rows = timed[timed["work"].isin(weights.index)]
-    weight = rows["work"].map(weights)
-    ms = weight * rows["median_ms"]
-    parts = {"median_ms": ms, "flops": weight * rows["flops"], "joules": weight * rows["energy_j"]}
-    parts |= {"variance": (ms * rows["uncertainty"]) ** 2, "disturbed": ms * rows["disturbed"]}
-    by_side = pd.DataFrame(parts | {"log": np.log(rows["median_ms"])}, dtype=float).groupby(rows["side"], sort=False)
-    sums = by_side.sum(min_count=len(weights)).join(rows.drop_duplicates("side").set_index("side")["header"])
-    sums = sums.assign(
-        uncertainty=np.sqrt(sums["variance"]) / sums["median_ms"],
-        disturbed=sums["disturbed"] > _DISTURBED_SHARE * sums["median_ms"],
-        too_low=False,
-        geomean=np.exp((sums["log"].head(1).sum() - sums["log"]) / max(len(weights), 1)),
-    )
-    return Totals(title, len(counted), wanted, with_worth(sums, prices))
+    parts = timed[timed["work"].isin(weights.index)]
+    return Totals(title, len(counted), len(step) + len(elsewhere), with_worth(_sums(parts, weights), prices), parts)
 
 
 def measured(sums: Totals, steps: pd.DataFrame, prices: Mapping[str, float]) -> Totals | None:
@@ -77,4 +97,4 @@ def measured(sums: Totals, steps: pd.DataFrame, prices: Mapping[str, float]) -> 
     # Energy is measured case by case, so only its sum is known.
     flops = sums.sides["flops"] if sums.cases == sums.of else math.nan
     sides = with_worth(sums.sides.assign(**times, flops=flops, geomean=math.nan), prices)
-    return Totals(sums.title, sums.of, sums.of, sides, is_measured=True)
+    return replace(sums, cases=sums.of, sides=sides, is_measured=True)

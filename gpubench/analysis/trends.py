@@ -29,54 +29,55 @@ def trends(
         for run in rows_in(runs)
     ]
     findings = pd.concat(found, ignore_index=True).drop_duplicates(["history", "job"], keep="last")
-    states = {(row["history"], row["job"]): row["verdict"] for row in rows_in(findings)}
+    states = {
+        (row["history"], row["job"]): {"gate": row["verdict"], "flags": row["flags"]} for row in rows_in(findings)
+    }
     records = [
-        _trend(rows, acceptances, least_change) | {"gate": states.get((history, rows["job"].iloc[0]), "")}
+        _trend(rows, acceptances, least_change) | states.get((history, rows["job"].iloc[0]), {"gate": ""})
         for (history, _), rows in series_rows(table).assign(own=table["own"]).groupby(["own", "series"], sort=False)
     ]
     return pd.DataFrame(records), findings
 
 
+def _reason(accepted: Sequence[Acceptance], series: pd.DataFrame, first: int, end: int) -> str | None:
+    """That of the last acceptance during these runs, or since the first of them if they are the latest."""
+    for one in reversed(accepted):
+        is_before_the_end = end == len(series) or one.run_started <= series["started"].iloc[end - 1]
+        if series["started"].iloc[first] <= one.run_started and is_before_the_end:
+            return one.reason
+    return None
+
+
+def _change(series: pd.DataFrame, first: int, at: int, end: int) -> Row:
+    """From the level of the runs from `first`, to that of those from `at` up to `end`."""
+    (before, after), old, new = rows_in(series.iloc[at - 1 : at + 1]), series.iloc[first:at], series.iloc[at:end]
+    return {
+        "date": after["started"].isoformat(),
+        "commit": short_commit(after["header"]),
+        "commits": commit_range(before, after),
+        "before_ms": float(old["settled_ms"].median()),
+        "after_ms": float(new["settled_ms"].median()),
+        "also": coinciding(before, after),
+        "disturbed": any(level["disturbed"].mean() >= 0.5 for level in (old, new)),
+    }
+
+
 def _trend(series: pd.DataFrame, acceptances: Sequence[Acceptance], least_change: float) -> Row:
-    times, dates, (last,) = series["settled_ms"].tolist(), series["started"], rows_in(series.tail(1))
-    label, cuts = last["header"].machine.label, change_points(times, least_change)
-    own = [
-        one
-        for one in acceptances
-        if one.history == (last["device"], label) and any(case.job == last["job"] for case in one.cases)
+    times, (last,) = series["settled_ms"].tolist(), rows_in(series.tail(1))
+    label, edges = last["header"].machine.label, [0, *change_points(times, least_change), len(times)]
+    here = (one for one in acceptances if one.history == (last["device"], label))
+    accepted = [one for one in here if any(case.job == last["job"] for case in one.cases)]
+    changes = [
+        _change(series, first, at, end) | {"accepted": _reason(accepted, series, at, end)}
+        for (first, at), (_, end) in pairwise(pairwise(edges))
     ]
-
-    def reason(first: int, end: int) -> str | None:
-        """That of the last acceptance during these runs, or since the first of them if they are the latest."""
-        during = (
-            one
-            for one in own
-            if dates.iloc[first] <= one.run_started and (end == len(times) or one.run_started <= dates.iloc[end - 1])
-        )
-        return next((one.reason for one in reversed(list(during))), None)
-
-    levels = [statistics.median(times[first:end]) for first, end in pairwise([0, *cuts, len(times)])]
-    changes = []
-    for (at, end), (before_ms, after_ms) in zip(pairwise([*cuts, len(times)]), pairwise(levels), strict=True):
-        before, after = rows_in(series.iloc[at - 1 : at + 1])
-        when = {
-            "date": after["started"].isoformat(),
-            "commit": short_commit(after["header"]),
-            "commits": commit_range(before, after),
-        }
-        changes.append(
-            when
-            | {
-                "before_ms": before_ms,
-                "after_ms": after_ms,
-                "also": coinciding(before, after),
-                "accepted": reason(at, end),
-            }
-        )
-    level_ms = statistics.median(times[max(cuts, default=0) :][-_PRESENT_RUNS:])
-    figures = {"runs": len(times), "last": last["started"], "level_ms": level_ms, "changes": changes}
-    standing = {"latest_ms": last["median_ms"], "flags": last["flags"], "accepted": reason(0, len(times))}
     whose = {"machine": label, "history": last["own"], "device_kind": last["device_kind"]}
-    return (
-        {name: last[name] for name in _NAMING} | whose | figures | standing | {"dates": dates.array, "times_ms": times}
-    )
+    level_ms = statistics.median(times[edges[-2] :][-_PRESENT_RUNS:])
+    figures = {"runs": len(times), "last": last["started"], "level_ms": level_ms, "changes": changes}
+    standing = {
+        "latest_ms": last["median_ms"],
+        "flags": last["flags"],
+        "accepted": _reason(accepted, series, 0, len(times)),
+    }
+    drawn = {"dates": series["started"].array, "times_ms": times}
+    return {name: last[name] for name in _NAMING} | whose | figures | standing | drawn

@@ -20,13 +20,12 @@ def with_worth(sides: pd.DataFrame, prices: Mapping[str, float]) -> pd.DataFrame
     rated_j = ms / 1e3 * [sheet.power_w if sheet else math.nan for sheet in sheets]
     joules = sides["joules"].fillna(rated_j)
     price = pd.Series([prices.get(side, math.nan) for side in sides.index], sides.index, float)
+    source = pd.Series("", sides.index).mask(rated_j.notna(), "rated").mask(sides["joules"].notna(), "measured")
     return sides.assign(
         price=price,
         gflop_s_a_price=sides["flops"] / ms / 1e6 / price,
         gflop_a_joule=sides["flops"] / 1e9 / joules.where(joules > 0),
-        energy_source=pd.Series("", sides.index)
-        .mask(rated_j.notna(), "rated")
-        .mask(sides["joules"].notna(), "measured"),
+        energy_source=source,
         value=(price * ms).dropna().head(1).sum() / (price * ms),
     )
 
@@ -41,25 +40,31 @@ def _amount(text: str) -> float:
     return amount
 
 
+def _sides_called(name: str, devices: Mapping[str, str]) -> list[str]:
+    """By the closest kind of match that there is, so that L40 is not the L40S. `devices` has each side's."""
+    wanted, lowered = name.strip().lower(), {side: device.lower() for side, device in devices.items()}
+    sides = (
+        [side for side, device in lowered.items() if wanted in (side.lower(), device)]
+        or [side for side in lowered if side.lower().endswith(f"({wanted})")]  # its --machine label
+        or [side for side, device in lowered.items() if wanted in device.replace("-", " ").split()]
+        or [side for side, device in lowered.items() if wanted in device]
+    )
+    if not sides:
+        known = sorted({*devices, *devices.values()})
+        raise InputError(f"--price: no device is called '{name}'; {suggest(name, known)}")
+    if len(models := sorted({devices[side] for side in sides})) > 1:
+        raise InputError(f"--price: '{name}' could be {' or '.join(models)}; give more of the name")
+    return sides
+
+
 def prices_of(given: Sequence[str], table: pd.DataFrame) -> dict[str, float]:
     """Each side's price, from NAME=AMOUNT texts. NAME is a side, its label, or all or part of its device's name."""
     prices, devices = dict[str, float](), dict(zip(table["side"], table["device"], strict=True))
     for text in given:
-        name, separator, amount = text.rpartition("=")
-        if not (separator and (wanted := name.strip().lower())):
+        name, _, amount = text.rpartition("=")
+        if not name.strip():
             raise InputError(f"--price: expected NAME=AMOUNT, as in H100=2.50; got '{text}'")
-        sides = [side for side, device in devices.items() if wanted in (side.lower(), device.lower())]
-        sides = sides or [side for side in devices if side.lower().endswith(f"({wanted})")]  # its --machine label
-        # Whole words come first, so that L40 is not the L40S.
-        for words in (lambda device: device.replace("-", " ").split(), lambda device: device):
-            sides = sides or [side for side, device in devices.items() if wanted in words(device.lower())]
-        models = sorted({devices[side] for side in sides})
-        if not models:
-            raise InputError(
-                f"--price: no device is called '{name}'; {suggest(name, sorted({*devices, *devices.values()}))}"
-            )
-        if len(models) > 1:
-            raise InputError(f"--price: '{name}' could be {' or '.join(models)}; give more of the name")
+        sides = _sides_called(name, devices)
         if twice := prices.keys() & {*sides}:
             raise InputError(f"--price: {min(twice)} has two prices")
         prices |= dict.fromkeys(sides, _amount(amount))

@@ -30,7 +30,7 @@ def history(
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     table = read_table(folder, skipped=warn)
-    if table.empty or not (table["median_ms"].notna() & ~table["too_low"]).any():
+    if table.empty or table["honest_ms"].isna().all():
         raise InputError(f"{folder}: the folder has no results with times")
     cases, findings = trends(table, read_acceptances(folder, warn), least)
     cases = cases[matching(cases["layer"], layers or (), f"layer in {folder}")]

@@ -17,26 +17,20 @@ from gpubench.results.format import Sample
 from gpubench.results.table import Row
 from gpubench.units import figure_text, tile_text
 
-_COLOURS = [
-    "#2563b8",
-    "#e08a1e",
-    "#2f9e6e",
-    "#b3261e",
-    "#7b53b3",
-    "#6b7686",
-    "#1fa3b8",
-    "#c2569b",
-    "#8a6d3b",
-    "#8bab2e",
-]
+_BLUE, _GREEN, _RED, _GREY = "#2563b8", "#2f9e6e", "#b3261e", "#6b7686"
+_COLOURS = [_BLUE, "#e08a1e", _GREEN, _RED, "#7b53b3", _GREY, "#1fa3b8", "#c2569b", "#8a6d3b", "#8bab2e"]
 _MOST_NAMES = 24  # that one chart has rows for
 _ROW_PIXELS, _MARGIN_PIXELS = 22, 100
 _LOGARITHMIC = {"type": "log", "minorloglabels": "complete", "exponentformat": "none"}
 
 
-def _text(values: Iterable[object]) -> list[str]:
+def _label(value: object) -> str:
     """plotly reads tags in its labels, and %{} in its templates."""
-    return [html.escape(str(value), quote=False).replace("%{", "%&#123;") for value in values]
+    return html.escape(str(value), quote=False).replace("%{", "%&#123;")
+
+
+def _text(values: Iterable[object]) -> list[str]:
+    return list(map(_label, values))
 
 
 def _layout(x: str, y: str, xaxis: Any = None, yaxis: Any = None, **more: Any) -> dict[str, Any]:
@@ -63,7 +57,7 @@ def _rows_of(names: Iterable[object]) -> tuple[dict[str, Any], int]:
 
 def _bars(name: str, labels: Iterable[object], lengths: Iterable[float], colour: str) -> dict[str, Any]:
     bars = {"x": list(lengths), "y": _text(labels), "marker": {"color": colour}}
-    return {"type": "bar", "orientation": "h", "name": _text([name])[0]} | bars
+    return {"type": "bar", "orientation": "h", "name": _label(name)} | bars
 
 
 def time_by_layer(timed: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
@@ -92,7 +86,7 @@ def ranking(title: str, unit: str, groups: Mapping[str, pd.Series], suffix: str 
     found = []
     for name, values in known.items():
         if order := sorted(values, key=lambda key: -values[key])[:_MOST_NAMES]:
-            bars = _bars(name, order, map(values.__getitem__, order), _COLOURS[0])
+            bars = _bars(name, order, map(values.__getitem__, order), _BLUE)
             bars |= {"text": [figure_text(values[key]) + suffix for key in order], "textposition": "outside"}
             axis, height = _rows_of(order)
             found.append(
@@ -107,7 +101,7 @@ def scatter(kinds: Mapping[str, pd.Series]) -> list[Chart]:
     for kind, excess in kinds.items():
         names = excess.dropna().sort_values().index
         points = {"x": list(range(1, len(names) + 1)), "y": excess[names].tolist(), "text": _text(names)}
-        traces.append({"mode": "markers", "name": _text([kind])[0], "hovertemplate": "%{text}: %{y:+.1%}"} | points)
+        traces.append({"mode": "markers", "name": _label(kind), "hovertemplate": "%{text}: %{y:+.1%}"} | points)
     layout = _layout(
         "devices, from the fastest", "time over the median", None, {"tickformat": "+.1~%"}, showlegend=True
     )
@@ -123,14 +117,14 @@ def sweep(title: str, names: list[str], ms: pd.DataFrame) -> Chart:
         for point in ms.index
     ]
     lines = [
-        {"mode": "lines+markers", "name": _text([f"{line} {rest}".strip()])[0]}
+        {"mode": "lines+markers", "name": _label(f"{line} {rest}".strip())}
         | {"x": [point[along] for point in part.index], "y": [None if t != t else t for t in part[line]]}
         for line in ms.columns
         for rest, part in ms.groupby(np.array(rests), sort=False)
     ]
     sizes = sorted(points[along].unique().tolist())
     across = (_LOGARITHMIC if sizes[0] > 0 else {}) | ({"tickvals": sizes} if len(sizes) <= 16 else {})
-    return Chart(title, lines, _layout(_text([names[along]])[0], "ms", across, _LOGARITHMIC, showlegend=True))
+    return Chart(title, lines, _layout(_label(names[along]), "ms", across, _LOGARITHMIC, showlegend=True))
 
 
 def timelines(runs: Mapping[str, tuple[Sequence[Sample], int]]) -> list[Chart]:
@@ -143,7 +137,7 @@ def timelines(runs: Mapping[str, tuple[Sequence[Sample], int]]) -> list[Chart]:
         ("temperature", "C", "temperature_c"),
     ):
         lines = [
-            {"mode": "lines", "name": _text([name])[0], "x": [sample.seconds for sample in samples]}
+            {"mode": "lines", "name": _label(name), "x": [sample.seconds for sample in samples]}
             | {"y": [flops / value / 1e9 if field == "ms" else value for value in values]}
             for name, (samples, flops) in runs.items()
             if (values := [getattr(sample, field) for sample in samples]) and all(values)
@@ -162,23 +156,16 @@ def roofline(run: Run, parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]
         x, y = (timed["intensity"] * useful).tolist(), (timed["gflop_s"] * useful).tolist()
         points = {"x": x, "y": y, "text": _text(case_names(timed))}
         hover = "%{text}<br>%{y:,.4r} GFLOP/s at %{x:.3r} FLOP/B"
-        traces.append(
-            {
-                "mode": "markers",
-                "name": _text([title])[0],
-                "hovertemplate": hover,
-                "marker": {"size": 9, "opacity": 0.8},
-            }
-            | points
-        )
+        marker = {"size": 9, "opacity": 0.8}
+        traces.append({"mode": "markers", "name": _label(title), "hovertemplate": hover, "marker": marker} | points)
     intensities, bandwidth = [x for trace in traces for x in trace["x"]], run.ceilings.get("copy")
     if not intensities or not bandwidth:
         return []
     for name, peak in run.ceilings.items():
         if name != "copy":
             xs = [min(*intensities, peak / bandwidth) / 2, peak / bandwidth, max(*intensities, peak / bandwidth) * 2]
-            line = {"x": xs, "y": [xs[0] * bandwidth, peak, peak], "line": {"color": "#6b7686", "width": 1.5}}
-            traces.append({"mode": "lines", "name": f"{_text([name])[0]} ceiling", "hoverinfo": "name+y"} | line)
+            line = {"x": xs, "y": [xs[0] * bandwidth, peak, peak], "line": {"color": _GREY, "width": 1.5}}
+            traces.append({"mode": "lines", "name": f"{_label(name)} ceiling", "hoverinfo": "name+y"} | line)
     logarithmic = {"type": "log", "dtick": 1}
     return [Chart("Roofline", traces, _layout("useful FLOP per byte", "useful GFLOP/s", logarithmic, logarithmic))]
 
@@ -210,11 +197,8 @@ def landscape(name: str, case: CaseResult) -> list[Chart]:
     }  # fmt: skip
     category = {"type": "category", "showgrid": False}
     x, y = _text([",".join(across), ",".join(down)])
-    return [
-        Chart(
-            name, [heatmap], _layout(x, y, category, category), "Tuning landscape: each tile's time over the fastest's"
-        )
-    ]
+    section = "Tuning landscape: each tile's time over the fastest's"
+    return [Chart(name, [heatmap], _layout(x, y, category, category), section)]
 
 
 def speedups(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
@@ -228,32 +212,22 @@ def speedups(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
         shown += [(f"{title}{more}", names, part[part["name"].isin(names)])] * bool(len(names))
     every = [1.0, *(speedup for _, _, part in shown for speedup in part["speedup"])]
     scale = _LOGARITHMIC | {"range": [math.log10(min(every) / 1.15), math.log10(max(every) * 1.15)], "ticksuffix": "x"}
-    level = {
-        "type": "line",
-        "yref": "paper",
-        "x0": 1,
-        "x1": 1,
-        "y0": 0,
-        "y1": 1,
-        "line": {"color": "#6b7686", "width": 1},
-    }
+    level = {"type": "line", "yref": "paper", "x0": 1, "x1": 1, "y0": 0, "y1": 1, "line": {"color": _GREY, "width": 1}}
     colours = dict(zip(dict.fromkeys(o for _, part in parts for o in part["other"]), itertools.cycle(_COLOURS)))
     found = []
     for title, names, part in shown:
         traces = []
         for other, rows in part.groupby("other", sort=False):
-            above, below = (
-                (sign * (rows[end] - rows["speedup"])).fillna(0).tolist() for sign, end in ((1, "high"), (-1, "low"))
-            )
-            error = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
+            above, below = (rows["high"] - rows["speedup"]).fillna(0), (rows["speedup"] - rows["low"]).fillna(0)
+            error = {"array": above.tolist(), "arrayminus": below.tolist(), "thickness": 1, "width": 2}
             points = {"y": _text(rows["name"]), "x": rows["speedup"].tolist(), "error_x": error}
-            traces.append(
-                {"mode": "markers", "name": _text([other])[0], "marker": {"size": 8, "color": colours[other]}} | points
-            )
+            symbols = ["circle-open" if verdict == "unclear" else "circle" for verdict in rows["verdict"]]
+            marks = {"marker": {"size": 8, "color": colours[other], "symbol": symbols}, "text": _text(rows["verdict"])}
+            traces.append({"mode": "markers", "name": _label(other)} | marks | points)
         axis, height = _rows_of(names)
-        layout = _layout(
-            _text([f"speed-up over {part['base'].iloc[0]}"])[0], "", scale, axis, shapes=[level], showlegend=True
-        )
+        hollow = " (hollow: unclear)" if (part["verdict"] == "unclear").any() else ""
+        across = _label(f"speed-up over {part['base'].iloc[0]}{hollow}")
+        layout = _layout(across, "", scale, axis, shapes=[level], showlegend=True)
         found.append(Chart(f"Speed-up by case: {title}", traces, layout, height=height))
     return found
 
@@ -263,6 +237,7 @@ def trend_line(case: Row) -> Chart:
     line = {"x": dates, "y": case["times_ms"], "mode": "lines+markers" if len(dates) < 100 else "lines"}
     line |= {"marker": {"size": 4}, "hovertemplate": "%{x}<br>%{y:.4r} ms<extra></extra>"}
     steps = [one["after_ms"] / one["before_ms"] - 1 for one in changes]
+    colours = [_GREY if one["disturbed"] else _RED if one["after_ms"] > one["before_ms"] else _GREEN for one in changes]
     marks = {
         "x": [one["date"][:19].replace("T", " ") for one in changes],
         "y": [one["after_ms"] for one in changes],
@@ -271,7 +246,7 @@ def trend_line(case: Row) -> Chart:
             for step, one in zip(steps, changes, strict=True)
         ],
         "mode": "markers",
-        "marker": {"size": 12, "symbol": "diamond", "color": ["#b3261e" if step > 0 else "#2f9e6e" for step in steps]},
+        "marker": {"size": 12, "symbol": "diamond", "color": colours},
         "hovertemplate": "%{x}<br>%{text}<extra></extra>",
     }
     return Chart(case["name"], [line, marks], _layout("", "ms", showlegend=False), f"Trends on {case['history']}")

@@ -1,25 +1,38 @@
 """The page for a comparison."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
-from gpubench.analysis.comparison import at_their_best, compared
+from gpubench.analysis.comparison import compared
 from gpubench.analysis.differences import short_commit
 from gpubench.analysis.totals import Totals
 from gpubench.analysis.worth import WORTH
 from gpubench.errors import InputError
 from gpubench.report import charts
 from gpubench.report.compare_totals import conclusion, totals_of, totals_table
-from gpubench.report.page import LEAST_ROWS, Cell, Chart, Page, Table, is_missing, number, ratio, rows_each
+from gpubench.report.page import (
+    LEAST_ROWS,
+    Cell,
+    Chart,
+    Page,
+    Table,
+    doubted,
+    first_rows_first,
+    is_missing,
+    number,
+    ratio,
+    rows_each,
+)
 from gpubench.report.ruling import Finding, Ruling, ruling, unfinished
 from gpubench.report.shapes import shape_legend, shape_text
 from gpubench.report.steps import by_kernel, left_out_notes
-from gpubench.report.sweeps import sweeps_of
+from gpubench.report.sweeps import Sweep, sweeps_of
 from gpubench.report.wording import (
     case_names,
+    doubt_legend,
     few,
     flag_notes,
     full_name,
@@ -27,18 +40,19 @@ from gpubench.report.wording import (
     imported_notes,
     peak_warnings,
     short_pass,
+    tally,
     verdict_cell,
 )
 from gpubench.report.worth import worth_charts
 from gpubench.results import FAILED
-from gpubench.results.format import BEST
+from gpubench.results.format import BEST, MODULE
 from gpubench.results.frames import left_out_columns
-from gpubench.results.steps import leading, totals
+from gpubench.results.steps import at_their_best, leading, totals
 from gpubench.results.table import STEP, Row, rows_in
 from gpubench.units import figure_text, listing
 
 _MOST_CASES = 24
-_INTERNAL = ["case", "other_status", "judged", "step"]
+_INTERNAL = ["case", "other_status", "judged", "doubted", "step"]
 _SPARE = ("J", "backends", "roof %", "interval", "shape")
 _LEGEND = (
     "Speed-up is the base's time over the other's. Pairs are base/other, and roof is the share of each one's roofline. "
@@ -46,48 +60,41 @@ _LEGEND = (
 )
 
 
-def _differences(sides: list[Row]) -> list[Table]:
-    def facts(side: Row) -> dict[str, Any]:
-        run = side["header"]
-        device = f"{run.device.name}{' (CPU)' if run.device.kind == 'cpu' else ''}"
-        about = {
-            "device": device,
-            "machine": run.machine.name,
-            "date": f"{run.started:%Y-%m-%d %H:%M}",
-            "runs": side["runs"],
-            "threads or SMs": None if run.imported else run.device.units,
-        }
-        tags = {f"tag {key}": value for key, value in run.tags.items()}
-        return about | run.software | {"commit": short_commit(run), "tuned": run.settings.get("tune")} | tags
-
-    known = [facts(side) for side in sides]
-    values = {
-        name: [str("-" if one.get(name) in (None, "") else one[name]) for one in known]
-        for facts in known
-        for name in facts
+def _circumstances(side: Row) -> dict[str, str]:
+    run = side["header"]
+    facts = {
+        "device": f"{run.device.name}{' (CPU)' if run.device.kind == 'cpu' else ''}",
+        "machine": run.machine.name,
+        "date": f"{run.started:%Y-%m-%d %H:%M}",
+        "runs": side["runs"],
+        "threads or SMs": None if run.imported else run.device.units,
     }
-    rows: list[list[Cell | str]] = [
-        [name, *row] for name, row in values.items() if len(set(row)) > 1 or name == "device"
-    ]
-    weights = [-float(index) for index in range(len(rows))]
-    table = Table("what differs", ["", *(f" {side['side']}" for side in sides)], rows, weights=weights, most=LEAST_ROWS)
-    return [] if rows == [["device", *(side["side"] for side in sides)]] else [table]
+    facts |= run.software | {"commit": short_commit(run), "tuned": run.settings.get("tune")}
+    facts |= {f"tag {key}": value for key, value in run.tags.items()}
+    return {name: "-" if value in (None, "") else str(value) for name, value in facts.items()}
 
 
-def _both(row: Row, column: str, text: Any) -> str:
-    values = [row[f"{side}_{column}"] for side in ("base", "other")]
-    return (
-        "" if all(map(is_missing, values)) else "/".join("-" if is_missing(value) else text(value) for value in values)
-    )
+def _differences(sides: list[Row]) -> list[Table]:
+    known, names = list(map(_circumstances, sides)), [side["side"] for side in sides]
+    values = {name: [one.get(name, "-") for one in known] for facts in known for name in facts}
+    rows: list[list[Cell | str]] = [[name, *row] for name, row in values.items() if len({*row}) > 1 or name == "device"]
+    headers = ["", *(f" {name}" for name in names)]
+    table = Table("what differs", headers, rows, weights=first_rows_first(rows), most=LEAST_ROWS)
+    return [] if rows == [["device", *names]] else [table]
+
+
+def _both(row: Row, column: str, text: Callable[[Any], str]) -> str:
+    texts = ["-" if is_missing(value) else text(value) for value in (row[f"base_{column}"], row[f"other_{column}"])]
+    return "" if texts == ["-", "-"] else "/".join(texts)
+
+
+def _flags(row: Row) -> list[str]:
+    return [*(row["base_flags"] or ()), *(row["other_flags"] or ())]
 
 
 def _cells(row: Row, best: bool, varied: list[str]) -> list[Cell | str]:
-    retiled = (
-        row["base_backend"] == row["other_backend"]
-        and row["base_tile"] != row["other_tile"]
-        and not best
-        and row["op"] != STEP
-    )
+    has_like_tiles = row["base_backend"] == row["other_backend"] and not best and row["op"] != STEP
+    is_retiled = has_like_tiles and row["base_tile"] != row["other_tile"]
     return [
         row["layer"],
         short_pass(row["pass"]),
@@ -95,14 +102,12 @@ def _cells(row: Row, best: bool, varied: list[str]) -> list[Cell | str]:
         *(str(row[name]) for name in varied),
         number(row["base_ms"]),
         number(row["other_ms"]),
-        ratio(row["speedup"], "strong"),
+        doubted(ratio(row["speedup"], "strong"), row["doubted"]),
         Cell("" if is_missing(row["low"]) else f"{row['low']:.2f}-{row['high']:.2f}", "dim"),
         _both(row, "backend", str) if best else "",
         _both(row, "roofline", lambda share: f"{100 * share:.0f}"),
         _both(row, "energy_j", figure_text),
-        verdict_cell(
-            row["verdict"], [*(row["base_flags"] or ()), *(row["other_flags"] or ())], ["other tile"] * retiled
-        ),
+        verdict_cell(row["verdict"], _flags(row), ["other tile"] * is_retiled),
     ]
 
 
@@ -113,29 +118,21 @@ def _cases_table(title: str, part: pd.DataFrame, best: bool, most: int) -> Table
     weights = moved + (moved.max() + 2) * ((part["verdict"] == "slower") + 2 * (part["verdict"] == "failed"))
     figures = [">base ms", ">ms", ">speed-up", ">interval", "backends", ">roof %", ">J"]
     rows = [_cells(row, best, varied) for row in rows_in(part)]
-    return Table(
-        title,
-        ["layer", "pass", "shape", *varied, *figures, "verdict"],
-        rows,
-        weights=weights.tolist(),
-        most=most,
-        spare=_SPARE,
-    )
+    headers = ["layer", "pass", "shape", *varied, *figures, "verdict"]
+    return Table(title, headers, rows, weights=weights.tolist(), most=most, spare=_SPARE)
 
 
 def _cautions(sides: pd.DataFrame, latest: pd.DataFrame, firsts: list[Totals], best: bool) -> list[Cell]:
     lines = imported_notes(latest["header"])
     if set(latest["device_kind"]) >= {"cpu", "cuda"}:
-        lines.append(
-            Cell("Unlike timing modes: a CPU is timed by its clock with warm caches, a GPU by events.", "warn")
-        )
+        lines += [Cell("Unlike timing modes: a CPU is timed by its clock with warm caches, a GPU by events.", "warn")]
     lines += [Cell(f"The run on {name} is incomplete.", "bad") for name in latest.loc[~latest["complete"], "side"]]
-    if sides.loc[sides["is_step"], "median_ms"].notna().any() and not any(one.is_measured for one in firsts):
+    steps = sides[sides["is_step"] & (sides["backend"] != MODULE)]
+    if steps["median_ms"].notna().any() and not any(one.is_measured for one in firsts):
         lines.append(Cell("Not every side measured the same step in the same way, so the totals are sums.", "warn"))
     for name, own in sides[sides["weight_bytes"] > 0].groupby("side", sort=False):
-        lines += [
-            Cell(f"{name}: {misfit}.", "warn") for misfit in {one.misfit for one in leading(totals(own))} if misfit
-        ]
+        misfits = dict.fromkeys(one.misfit for one in leading(totals(own)) if one.misfit)
+        lines += [Cell(f"{name}: {misfit}.", "warn") for misfit in misfits]
     return lines + peak_warnings(sides) + [Cell("Each case is at each device's fastest backend.", "dim")] * best
 
 
@@ -143,12 +140,10 @@ def _ruling(frame: pd.DataFrame, latest: pd.DataFrame) -> Ruling:
     """A case that only the base failed has nothing to meet."""
 
     def finding(name: str, row: Row) -> Finding:
-        found = (
-            "failed" if row["other_status"] in FAILED else "unmatched" if row["verdict"] == "failed" else row["verdict"]
-        )
+        found = "unmatched" if row["verdict"] == "failed" else row["verdict"]
+        found = "failed" if row["other_status"] in FAILED else found
         detail = row["note"] if is_missing(row["ratio"]) else f"{row['ratio'] - 1:+.1%} in time against {row['base']}"
-        flags = sorted({*(row["base_flags"] or ()), *(row["other_flags"] or ())})
-        detail += f" ({', '.join(flags)})" * bool(flags)
+        detail += f" ({', '.join(flags)})" if (flags := sorted(set(_flags(row)))) else ""
         return Finding(row["other"], full_name(row), name, found, detail, row["other_ms"], row["ratio"], row["judged"])
 
     findings = list(map(finding, case_names(frame), rows_in(frame)))
@@ -156,9 +151,9 @@ def _ruling(frame: pd.DataFrame, latest: pd.DataFrame) -> Ruling:
     return ruling(findings, InputError.exit_code)
 
 
-def _published(frame: pd.DataFrame, firsts: list[Totals]) -> pd.DataFrame:
+def _published(frame: pd.DataFrame, steps: Mapping[str, list[Totals]]) -> pd.DataFrame:
     """The rows for CSV and JSON, each with its step's price and energy figures on both sides."""
-    worths = {step: one.sides[WORTH] for step, one in zip(frame["step"].unique(), firsts, strict=False)}
+    worths = {step: one.sides[WORTH] for step, (one, *_) in steps.items()}
     for side in ("base", "other") if worths else ():
         frame = frame.join(pd.concat(worths).add_prefix(f"{side}_"), on=["step", side])
     return frame.drop(columns=_INTERNAL)
@@ -172,42 +167,46 @@ def _parts(frame: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         yield listing(list(part["dtype"].unique())) if is_nameless else title, part
 
 
-def comparison_page(
-    sides: pd.DataFrame, best: bool, threshold: float, prices: Mapping[str, float], judges: bool
-) -> Page:
-    """A page that `judges` opens with whether any case is slower, and has that exit code."""
-    frame, steps = compared(sides, best, threshold), list(totals_of(sides, best, prices))
-    latest = sides.loc[sides.groupby("side", sort=False)["number"].idxmax()]
-    (base, *others), firsts, every = latest["side"], [one[0] for one in steps], [one for each in steps for one in each]
-    found = _ruling(frame, latest)
-    blocks = [*[found.headline] * judges, conclusion(firsts, frame, threshold), *_cautions(sides, latest, firsts, best)]
-    published = _published(frame, firsts).assign(**left_out_columns(latest["header"].iloc[0].suite.left_out))
-    page = Page(f"{listing(others)} against {base}", published, [*blocks], outcomes=found.outcomes)
-    page.exit_code = found.exit_code * judges
-    swept = (at_their_best(sides) if best else sides).query("not is_step")
-    is_one_kernel = best or swept["implementation"].nunique() == 1
-    sweeps = list(sweeps_of(swept, swept["side"] if is_one_kernel else swept["side"] + " " + swept["implementation"]))
-    page.blocks += [totals_table(every)] if every else []
-    page.blocks += [*left_out_notes(latest["header"]), *(sweep.table() for sweep in sweeps)]
-    tables = [
-        (f"{other}{f' against {first}' * (first != base)}: {title}", part)
+def _sweeps(sides: pd.DataFrame, best: bool) -> list[Sweep]:
+    cases = (at_their_best(sides) if best else sides).query("not is_step")
+    is_one_kernel = best or cases["implementation"].nunique() == 1
+    return list(sweeps_of(cases, cases["side"] if is_one_kernel else cases["side"] + " " + cases["implementation"]))
+
+
+def _case_blocks(frame: pd.DataFrame, base: str, best: bool) -> list[Table | Cell]:
+    """The cases' tables, their legend, and why some have no ratio."""
+    parts = [
+        (f"{other}{'' if first == base else f' against {first}'}: {title}", part)
         for (first, other), rows in frame.groupby(["base", "other"], sort=False)
         for title, part in _parts(rows)
         if (part["verdict"] != "unmatched").any()
     ]
-    page.blocks += [_cases_table(*pair, best, rows_each(len(tables), _MOST_CASES)) for pair in tables]
-    page.blocks += [Cell(" ".join([_LEGEND, *shape_legend(frame)]), "dim")] * bool(tables)
-    notes: dict[str, list[str]] = defaultdict(list)
+    tables = [_cases_table(title, part, best, rows_each(len(parts), _MOST_CASES)) for title, part in parts]
+    legend = [Cell(" ".join([_LEGEND, *shape_legend(frame)]), "dim")] if tables else []
+    named: dict[str, dict[str, None]] = defaultdict(dict)
     for name, note in zip(case_names(frame), frame["note"], strict=True):
-        notes[note].append(name)
-    page.blocks += few(
-        [Cell(f"{listing(list(dict.fromkeys(names)))}: {note}", "warn") for note, names in notes.items() if note]
-    )
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(frame["verdict"]).items())
-    page.blocks += [*flag_notes(sides["flags"]), Cell(f"Cases: {counts}.", "strong"), *_differences(rows_in(latest))]
+        named[note][name] = None
+    notes = [Cell(f"{listing(list(names))}: {note}", "warn") for note, names in named.items() if note]
+    return [*tables, *legend, *few(notes)]
+
+
+def comparison_page(
+    sides: pd.DataFrame, best: bool, threshold: float, prices: Mapping[str, float], judges: bool
+) -> Page:
+    """A page that `judges` opens with whether any case is slower, and has that exit code."""
+    frame, steps, sweeps = compared(sides, best, threshold), totals_of(sides, best, prices), _sweeps(sides, best)
+    latest = sides.loc[sides.groupby("side", sort=False)["number"].idxmax()]
+    (base, *others), firsts, found = latest["side"], [each[0] for each in steps.values()], _ruling(frame, latest)
+    blocks: list[Table | Cell] = [found.headline] if judges else []
+    blocks += [conclusion(firsts, frame, threshold), *_cautions(sides, latest, firsts, best)]
+    blocks += [totals_table([one for each in steps.values() for one in each])] if steps else []
+    blocks += [*left_out_notes(latest["header"]), *(sweep.table() for sweep in sweeps)]
+    blocks += [*_case_blocks(frame, base, best), *doubt_legend(sides), *flag_notes(sides["flags"])]
+    blocks += [Cell(f"Cases: {tally(frame['verdict'])}.", "strong"), *_differences(rows_in(latest))]
 
     def drawn() -> list[Chart]:
         return [*worth_charts(firsts), *(sweep.chart() for sweep in sweeps), *charts.speedups(list(_parts(frame)))]
 
-    page.charts = drawn
-    return page
+    published = _published(frame, steps).assign(**left_out_columns(latest["header"].iloc[0].suite.left_out))
+    title, exit_code = f"{listing(others)} against {base}", found.exit_code if judges else 0
+    return Page(title, published, blocks, drawn, found.outcomes, exit_code=exit_code)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from gpubench.analysis.choice import chosen
-from gpubench.analysis.comparison import THRESHOLD, needs_best
+from gpubench.analysis.comparison import THRESHOLD, TOO_FEW, needs_best
 from gpubench.analysis.fleet import rankings, survey
 from gpubench.analysis.health import is_health
 from gpubench.analysis.sides import pooled, with_sides
@@ -47,7 +47,7 @@ def page_of(runs: Mapping[str, Run], full: bool = False) -> Page:
 def page_of_table(table: pd.DataFrame, question: Question) -> Page:
     """A lone source's devices are its cards. Several sources' are their device names and labels."""
     if table["number"].nunique() < 2:
-        raise InputError("compare needs two or more results, or a folder with results from two or more devices")
+        raise InputError(TOO_FEW)
     is_lone = table["source"].nunique() == 1
     cards = sides = chosen(pooled(with_sides(table, by_card=is_lone)), question.selection)
     if is_lone and (question.by_case or cards["side"].nunique() <= MOST_IN_FULL):

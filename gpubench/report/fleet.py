@@ -5,20 +5,41 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from gpubench.analysis.comparison import at_their_best
+from gpubench.analysis.comparison import THRESHOLD
+from gpubench.analysis.fleet import OUTLYING
 from gpubench.analysis.totals import Totals
 from gpubench.analysis.worth import WORTH
 from gpubench.report import charts
-from gpubench.report.page import LEAST_ROWS, Cell, Chart, Page, Table, change, is_missing, number, ratio
+from gpubench.report.page import (
+    LEAST_ROWS,
+    Cell,
+    Chart,
+    Page,
+    Table,
+    change,
+    doubted,
+    first_rows_first,
+    is_missing,
+    number,
+    ratio,
+)
 from gpubench.report.steps import left_out_notes
 from gpubench.report.sweeps import sweeps_of
-from gpubench.report.wording import flag_words, imported_notes, peak_warnings, short_pass, time_text
-from gpubench.report.worth import WORTH_HEADERS, money_conclusion, worth_cells, worth_charts, worth_legend
+from gpubench.report.wording import (
+    doubt_legend,
+    flag_words,
+    imported_notes,
+    joined,
+    peak_warnings,
+    short_pass,
+    time_text,
+)
+from gpubench.report.worth import WORTH_HEADERS, bars_of, money_conclusion, worth_cells, worth_charts, worth_legend
+from gpubench.results.steps import at_their_best
 from gpubench.results.table import Row, rows_in
 from gpubench.units import counted, listing
 
 _MOST_KINDS = 12
-_OUTLYING = ("slow", "slow in part", "fast", "unclear")
 
 
 def _worst_case(card: Row) -> str:
@@ -36,7 +57,7 @@ def _siblings(cards: pd.DataFrame) -> pd.DataFrame:
 def outlier_blocks(cards: pd.DataFrame) -> list[Table | Cell]:
     """A table of the devices that stand out from their kind. Empty if no two devices are of one kind."""
     siblings = _siblings(cards)
-    if (outliers := siblings[siblings["verdict"].isin(_OUTLYING)]).empty:
+    if (outliers := siblings[siblings["verdict"].isin(OUTLYING)]).empty:
         return [Cell("No outlier among like devices.", "good")] * bool((siblings["verdict"] == "typical").any())
     rows: list[list[Cell | str]] = [
         [
@@ -44,9 +65,7 @@ def outlier_blocks(cards: pd.DataFrame) -> list[Table | Cell]:
             card["kind"] if cards["kind"].nunique() > 1 else "",
             change(card["relative"], "strong"),
             _worst_case(card),
-            Cell(
-                ", ".join([card["verdict"], *flag_words(card["flags"])]), "bad" if "slow" in card["verdict"] else "warn"
-            ),
+            Cell(joined(card["verdict"], *flag_words(card["flags"])), "bad" if "slow" in card["verdict"] else "warn"),
             ", ".join(card["causes"]),
         ]
         for card in rows_in(outliers.reset_index())
@@ -66,13 +85,14 @@ def _places(ranking: Totals) -> list[Row]:
 
 
 def _table(ranking: Totals, is_last: bool) -> Table:
+    is_race, is_base_disturbed = len(ranking.sides) > 1, ranking.sides["disturbed"].head(1).any()
     rows: list[list[Cell | str]] = [
         [
             place["name"],
             str(place["count"]) * (place["count"] > 1),
             number(place["median_ms"], tone="strong"),
             *(number(place[end] if place["count"] > 1 else None) for end in ("least", "most")),
-            ratio(place["speedup"] if len(ranking.sides) > 1 else None, "strong"),
+            doubted(ratio(place["speedup"] if is_race else None, "strong"), place["disturbed"] or is_base_disturbed),
             *worth_cells(place),
         ]
         for place in _places(ranking)
@@ -82,32 +102,51 @@ def _table(ranking: Totals, is_last: bool) -> Table:
     title += f", leaving out {unshared:,} that only some have" * bool(unshared)
     caption = "The sum is of those cases, each at its fastest backend; of several devices, the median."
     headers = ["device", ">count", ">sum ms", ">least", ">most", ">speed-up", *WORTH_HEADERS]
-    weights, caption = [-float(index) for index in range(len(rows))], (caption + worth_legend([ranking])) * is_last
-    return Table(title, headers, rows, caption, weights, _MOST_KINDS, spare=("least", "most", "price"))
+    caption = caption + worth_legend([ranking]) if is_last else ""
+    return Table(title, headers, rows, caption, first_rows_first(rows), _MOST_KINDS, spare=("least", "most", "price"))
+
+
+def _lead(ranking: Totals, leader: str | None = None) -> str:
+    """How its fastest kind stands to the base, or to the runner-up. `leader` has been named as the fastest already."""
+    best, *rest = _places(ranking)
+    rival = next((place for place in rest if place["is_base"]), rest[0])
+    if best["disturbed"] or rival["disturbed"]:
+        return f"{best['name']} is too noisy to set against {rival['name']} in {ranking.title}"
+    if (speedup := rival["median_ms"] / best["median_ms"]) <= 1 + THRESHOLD:
+        return f"{best['name']} is about as fast as {rival['name']} in {ranking.title}"
+    subject = (
+        f"in {ranking.title} too" if best["name"] == leader else f"{best['name']} is the fastest in {ranking.title}"
+    )
+    return f"{subject}, {speedup:.2f}x as fast as {rival['name']}"
 
 
 def _conclusion(cards: pd.DataFrame, rankings: list[Totals]) -> Cell:
-    siblings, count, is_one_kind = _siblings(cards), len(cards), cards["kind"].nunique() == 1
+    siblings, count = _siblings(cards), len(cards)
     slow = siblings.index[siblings["verdict"].str.startswith("slow")].tolist()
-    outlying = f"Slower than others of their model, {len(slow)} of {count:,}: {listing(slow, 5)}." * bool(slow)
-    if not (ranked := [one for one in rankings if len(one.sides) > 1]):
-        typical = int((cards["verdict"] == "typical").sum())
-        alike = f"{'All' if typical == count else f'{typical:,} of'} {count:,} devices are alike in speed."
-        text = outlying or (alike if is_one_kind else "These devices have no case in common.")
-        sums = [
-            f" The median one's cases sum to {time_text(ms)}." for one in rankings[:1] for ms in one.sides["median_ms"]
-        ]
-        return Cell(text + "".join(sums * is_one_kind), "bad" if slow else "lead")
+    text = f"Slower than others of their model, {len(slow)} of {count:,}: {listing(slow, 5)}." if slow else ""
+    if ranked := [one for one in rankings if len(one.sides) > 1]:
+        first = _lead(ranked[0])
+        leader = _places(ranked[0])[0]["name"] if "is the fastest" in first else None
+        leads = "; ".join([first, *(_lead(one, leader) for one in ranked[1:2])])
+        return Cell(f"{leads}.{money_conclusion(ranked[0])} {text}".strip(), "lead")
+    typical = int((cards["verdict"] == "typical").sum())
+    if cards["kind"].nunique() > 1 or not (typical or slow):
+        return Cell(text or "These devices have no usable time in common.", "bad")
+    text = text or f"{'All' if typical == count else f'{typical:,} of'} {count:,} devices are alike in speed."
+    if rankings and len(rankings[0].sides):
+        text += f" The median one's cases sum to {time_text(rankings[0].sides['median_ms'].iloc[0])}."
+    return Cell(text, "bad" if slow else "lead")
 
-    def lead_of(ranking: Totals) -> str:
-        best, *rest = _places(ranking)
-        rival = next((place for place in rest if place["is_base"]), rest[0])
-        lead = f"{rival['median_ms'] / best['median_ms']:.2f}x as fast as {rival['name']}"
-        if ranking is not ranked[0] and best["name"] == _places(ranked[0])[0]["name"]:
-            return f"in {ranking.title} too, {lead}"
-        return f"{best['name']} is the fastest in {ranking.title}, {lead}"
 
-    return Cell(f"{'; '.join(map(lead_of, ranked[:2]))}.{money_conclusion(ranked[0])} {outlying}".strip(), "lead")
+def _troubles(cards: pd.DataFrame) -> Iterator[Cell]:
+    troubled = []
+    for name, failed, is_complete in cards[["failed", "complete"]].itertuples():
+        if what := joined(f"{failed} failed cases" if failed else "", "" if is_complete else "incomplete"):
+            troubled.append(f"{name} ({what})")
+    if troubled:
+        yield Cell(f"Not whole: {listing(troubled, 5)}.", "bad")
+    if unmatched := cards.index[cards["verdict"] == "unmatched"].tolist():
+        yield Cell(f"No usable time in common with their kind: {listing(unmatched, 5)}.", "warn")
 
 
 def _records(cards: pd.DataFrame, rankings: Sequence[tuple[Totals, pd.Series]]) -> Iterator[Row]:
@@ -116,13 +155,9 @@ def _records(cards: pd.DataFrame, rankings: Sequence[tuple[Totals, pd.Series]]) 
     for card in rows_in(cards.reset_index()):
         run, name = card["header"], card["side"]
         row = {"name": name, "device": card["kind"], "machine": card["machine"], "uuid": run.device.uuid}
-        row |= {
-            "step_ms": math.nan,
-            "relative": card["relative"],
-            "verdict": card["verdict"],
-            "worst_case": _worst_case(card),
-        }
-        row |= {"device_speedup": math.nan} | {column: card[column] for column in ("failed", "complete", "flags")}
+        row |= {"step_ms": math.nan, "relative": card["relative"], "verdict": card["verdict"]}
+        row |= {"worst_case": _worst_case(card), "device_speedup": math.nan}
+        row |= {column: card[column] for column in ("failed", "complete", "flags")}
         row |= {"left_out": str(run.suite.left_out or ""), "causes": card["causes"]}
         yield from [
             row
@@ -141,20 +176,12 @@ def fleet_page(sides: pd.DataFrame, cards: pd.DataFrame, found: Sequence[tuple[T
     blocks = [_conclusion(cards, rankings), *imported_notes(kinds["header"]), *peak_warnings(one_of_each)]
     page = Page(f"{listing(sorted(set(cards['suite'])))} on {devices}", pd.DataFrame(_records(cards, found)), [*blocks])
     page.blocks += [*(_table(ranking, ranking is rankings[-1]) for ranking in rankings), *outlier_blocks(cards)]
-    page.blocks += left_out_notes(cards["header"])
-    troubles = {
-        card["side"]: [f"{card['failed']} failed cases"] * bool(card["failed"])
-        + ["incomplete"] * (not card["complete"])
-        for card in rows_in(cards.reset_index())
-    }
-    if troubled := [f"{name} ({', '.join(each)})" for name, each in troubles.items() if each]:
-        page.blocks.append(Cell(f"Not whole: {listing(troubled, 5)}.", "bad"))
-    if unmatched := cards.index[cards["verdict"] == "unmatched"].tolist():
-        page.blocks.append(Cell(f"No usable time in common with their kind: {listing(unmatched, 5)}.", "warn"))
+    page.blocks += [*left_out_notes(cards["header"]), *_troubles(cards)]
+    page.blocks += next(filter(None, (doubt_legend(one.sides) for one in rankings)), [])
     page.blocks.append(Cell("gpubench compare --full compares them case by case.", "dim"))
 
     def drawn() -> list[Chart]:
-        rates = {one.title: one.sides["flops"] / one.sides["median_ms"] / 1e9 for one in rankings}
+        rates = {one.title: bars_of(one, one.sides["flops"] / one.sides["median_ms"] / 1e9) for one in rankings}
         ranked = charts.ranking("Rate over the cases in common", "TFLOP/s", rates) if len(kinds) > 1 else []
         best = at_their_best(one_of_each)
         sweeps = (sweep.chart() for sweep in sweeps_of(best, best["side"].map(cards["kind"])))

@@ -7,13 +7,14 @@ import pandas as pd
 
 from gpubench.report import charts
 from gpubench.report.gate import gate_ruling
-from gpubench.report.page import Cell, Page, Table, change, is_missing, number
+from gpubench.report.page import Cell, Page, Table, change, first_rows_first, is_missing, number
 from gpubench.report.ruling import FAILING
 from gpubench.report.wording import case_names, verdict_cell
 from gpubench.results.table import Row, rows_in
 from gpubench.units import counted
 
 _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 20
+_DISTURBED = "shared or noisy times"
 _LEAST_HEIGHT = 0.2  # of the level, so that a steady series is not drawn as a wild one
 
 
@@ -29,7 +30,8 @@ def _accepted(reason: str | None) -> list[str]:
 
 def _change_row(name: str, one: Row) -> list[Cell | str]:
     step = change(one["after_ms"] / one["before_ms"], "bad" if one["after_ms"] > one["before_ms"] else "good")
-    also = ", ".join([*one["also"], *_accepted(one["accepted"])])
+    step = step._replace(tone="warn") if one["disturbed"] else step
+    also = ", ".join([*one["also"], *[_DISTURBED] * one["disturbed"], *_accepted(one["accepted"])])
     return [one["date"][:10], name, number(one["after_ms"]), step, one["commits"] or one["commit"], also]
 
 
@@ -49,16 +51,15 @@ def _blocks(history: str, trends: pd.DataFrame) -> list[Table | Cell]:
         ]
         for case in cases
     ]
-    weights = (
-        2 * trends["gate"].isin(FAILING) + trends["changes"].map(bool) + trends["level_ms"] / (1 + trends["level_ms"])
-    )
+    under_one = trends["level_ms"] / (1 + trends["level_ms"])
+    weights = 2 * trends["gate"].isin(FAILING) + trends["changes"].map(bool) + under_one
     headers = ["case", "trend", ">level ms", ">latest", ">runs", "gate", "last seen"]
     changes = [_change_row(case["name"], one) for case in cases for one in case["changes"]]
     changes.sort(key=lambda row: str(row[0]), reverse=True)
     change_headers = ["date", "case", ">to ms", ">change", "commits", "what else changed"]
     return [
         Table(title, headers, rows, weights=weights.tolist(), spare=("runs", "latest")),
-        Table("change points", change_headers, changes, weights=[-float(index) for index in range(len(changes))])
+        Table("change points", change_headers, changes, weights=first_rows_first(changes))
         if changes
         else Cell("No change points.", "dim"),
         *(
@@ -73,14 +74,15 @@ def _blocks(history: str, trends: pd.DataFrame) -> list[Table | Cell]:
 def _conclusion(trends: pd.DataFrame, findings: pd.DataFrame) -> Cell:
     found = gate_ruling("history", findings, bool(findings["complete"].all()))
     changes = [
-        (one["date"][:10], one["after_ms"] / one["before_ms"] - 1, f"{row['layer']} {row['pass']}")
+        (one["date"][:10], one["after_ms"] / one["before_ms"] - 1, f"{row['layer']} {row['pass']}", one["disturbed"])
         for row in rows_in(trends)
         for one in row["changes"]
     ]
     moved = "No time has changed its level."
     if changes:
-        date, step, name = max(changes, key=lambda one: (one[0], abs(one[1])))
-        moved = f"The latest of {counted(len(changes), 'change')} of level was {name}, {step:+.0%} on {date}."
+        date, step, name, is_disturbed = max(changes, key=lambda one: (one[0], abs(one[1])))
+        moved = f"The latest of {counted(len(changes), 'change')} of level was {name}, {step:+.0%} on {date}"
+        moved += f", with {_DISTURBED}." if is_disturbed else "."
     return found.headline._replace(text=f"The gate {found.word} now. {found.headline.text} {moved}")
 
 

@@ -1,6 +1,6 @@
 """What a command has to say, before any format. Every string in it is plain text, which each format escapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -44,13 +44,11 @@ class Table:
         def is_used(index: int) -> bool:
             return any(cell if isinstance(cell := row[index], str) else cell.text for row in self.rows)
 
-        kept = [index for index in range(len(self.headers)) if not self.rows or is_used(index)]
-        return self.with_columns(kept)
+        return self.with_columns([index for index in range(len(self.headers)) if not self.rows or is_used(index)])
 
     def with_columns(self, kept: list[int]) -> "Table":
-        return replace(
-            self, headers=[self.headers[i] for i in kept], rows=[[row[i] for i in kept] for row in self.rows]
-        )
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return replace(self, headers=[self.headers[index] for index in kept], rows=rows)
 
     @property
     def hidden(self) -> int:
@@ -67,9 +65,13 @@ class Table:
         if not self.hidden:
             return self
         note = f"These are the {self.most} of {len(self.rows):,} rows that matter most; --full lists them all."
-        return replace(
-            self, rows=self.by_weight().rows[: self.most], caption=f"{note} {self.caption}".strip(), weights=None
-        )
+        rows = self.by_weight().rows[: self.most]
+        return replace(self, rows=rows, caption=f"{note} {self.caption}".strip(), weights=None)
+
+
+def first_rows_first(rows: Sized) -> list[float]:
+    """The weights of a table that is in order already."""
+    return [-float(index) for index in range(len(rows))]
 
 
 def rows_each(tables: int, total: int = MOST_ROWS) -> int:
@@ -120,10 +122,15 @@ def percent(share: float | None, decimals: int = 0, tone: Tone = "") -> Cell:
 
 
 def ratio(value: float | None, tone: Tone = "") -> Cell:
-    return (
-        Cell("") if value is None or is_missing(value) else Cell(f"{value:.{2 if value >= 0.1 else 4}f}x", tone, value)
-    )
+    if value is None or is_missing(value):
+        return Cell("")
+    return Cell(f"{value:.2f}x" if value >= 0.1 else f"{value:.4f}x", tone, value)
+
+
+def doubted(cell: Cell, is_so: object) -> Cell:
+    """Marks a figure that rests on a disturbed time."""
+    return cell._replace(text=f"{cell.text}?", tone="warn") if is_so and cell.text else cell
 
 
 def change(ratio: float | None, tone: Tone = "") -> Cell:
-    return Cell("") if ratio is None or is_missing(ratio) else Cell(f"{ratio - 1:+.1%}", tone, ratio)
+    return Cell("") if ratio is None or is_missing(ratio) else Cell(f"{ratio - 1:+z.1%}", tone, ratio)

@@ -40,28 +40,11 @@ def _ceilings(run: Run) -> Table:
     bandwidth, sheet = run.ceilings.get("copy"), datasheet(run.device)
     rows: list[list[Cell | str]] = []
     for name, rate in run.ceilings.items():
-        if name == "copy":
-            peak = sheet and sheet.memory_gb_s
-            rows.append(
-                [
-                    "copy bandwidth",
-                    f"{figure_text(rate)} GB/s",
-                    f"{figure_text(peak)} GB/s" if peak else "",
-                    percent(peak and rate / peak),
-                    "",
-                ]
-            )
-        else:
-            peak = sheet and sheet.gflop_s(name)
-            rows.append(
-                [
-                    f"{name} peak",
-                    rate_text(rate),
-                    rate_text(peak) if peak else "",
-                    percent(peak and rate / peak),
-                    number(bandwidth and rate / bandwidth),
-                ]
-            )
+        is_copy = name == "copy"
+        peak = sheet and (sheet.memory_gb_s if is_copy else sheet.gflop_s(name))
+        rates = ["" if not one else f"{figure_text(one)} GB/s" if is_copy else rate_text(one) for one in (rate, peak)]
+        ridge = number(rate / bandwidth if bandwidth and not is_copy else None)
+        rows.append(["copy bandwidth" if is_copy else f"{name} peak", *rates, percent(peak and rate / peak), ridge])
     floors = ", ".join(f"{figure_text(1e3 * ms)} µs by {method}" for method, ms in run.launch_floor_ms.items())
     headers = ["ceiling", ">measured", ">datasheet", ">share", ">compute-bound above FLOP/B"]
     return Table("ceilings", headers, rows, floors and f"An empty launch takes {floors}.")
@@ -88,19 +71,8 @@ def ncu_command(run: Run, row: Row, arguments: Sequence[str]) -> str:
     profiler = ["ncu", "--target-processes", "all", "--nvtx", "--nvtx-include", f"{name}/", "--set", "full", "-o", name]
     # The clocks stay as they were when the case was timed, and this Python finds gpubench whatever the PATH.
     profiler += ["--clock-control", "none"]
-    target = [
-        sys.executable,
-        "-m",
-        "gpubench",
-        "verify",
-        *arguments,
-        "--device",
-        run.device.label,
-        *selection,
-        "--tiles-from",
-        str(run.path),
-    ]
-    return shlex.join([*profiler, *target])
+    verify = [sys.executable, "-m", "gpubench", "verify", *arguments, "--device", run.device.label]
+    return shlex.join([*profiler, *verify, *selection, "--tiles-from", str(run.path)])
 
 
 def _frame(run: Run) -> pd.DataFrame:
@@ -114,9 +86,8 @@ def _frame(run: Run) -> pd.DataFrame:
     causes = [causes_of(row) if row["median_ms"] > 0 else [] for row in rows_in(frame)]
     frame["cause"] = ["; ".join(f"{one.name} ({one.evidence})" for one in each) for each in causes]
     frame["advice"] = [each[0].advice if each else "" for each in causes]
-    frame["lost_ms"] = (frame["median_ms"] - frame["roofline_ms"].fillna(0)).clip(lower=0) * frame["repeat"].clip(
-        lower=1
-    )
+    over_roofline_ms = (frame["median_ms"] - frame["roofline_ms"].fillna(0)).clip(lower=0)
+    frame["lost_ms"] = over_roofline_ms * frame["repeat"].clip(lower=1)
     return frame
 
 
@@ -145,14 +116,10 @@ def profile_page(run: Run, arguments: Sequence[str]) -> Page:
     )
     figures = [">ms", ">share", ">FLOP/B", "limit", ">roof", ">of peak", ">regs", ">shared", ">spill", ">occupancy"]
     parts, said = list(by_kernel(frame)), flags_of_all(frame)
+    headers = ["layer", "pass", "shape", *figures, "check"]
     for title, part in parts:
-        rows, headers = (
-            [_cells(row, said) for row in rows_in(part)],
-            ["layer", "pass", "shape", *figures, "check"],
-        )
-        page.blocks.append(
-            Table(f"cases on {title}", headers, rows, "", case_weights(part), rows_each(len(parts)), _SPARE)
-        )
+        rows, most = [_cells(row, said) for row in rows_in(part)], rows_each(len(parts))
+        page.blocks.append(Table(f"cases on {title}", headers, rows, "", case_weights(part), most, _SPARE))
     legend = [
         "share is of the step. roof is the least time that the ceilings allow, over the time taken.",
         "limit is the ceiling that sets it.",

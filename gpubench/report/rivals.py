@@ -4,7 +4,7 @@ import pandas as pd
 
 from gpubench.analysis.comparison import evidence_of, unlike
 from gpubench.analysis.verdict import verdict
-from gpubench.report.page import Cell, Table, number, ratio
+from gpubench.report.page import Cell, Table, doubted, number, ratio
 from gpubench.report.wording import SHORT_PASS, status_tone
 from gpubench.results.format import JOINT
 from gpubench.results.roofline import VENDOR
@@ -24,20 +24,22 @@ def side_by_side(cases: pd.DataFrame) -> list[Table]:
 
 
 def _rows(cases: pd.DataFrame) -> list[list[Cell | str]]:
-    timed, rows = rows_in(counted_in(cases).sort_values("median_ms")), list[list[Cell | str]]()
+    timed, rows = rows_in(counted_in(cases).sort_values(["disturbed", "median_ms"])), list[list[Cell | str]]()
     built_in = [row for row in timed if row["kernel"] == "builtin" and not row[JOINT]]
-    own, vendor = (
-        next((one for one in built_in if (one["backend"] == VENDOR) == is_it), None) for is_it in (False, True)
-    )
+    own = next((one for one in built_in if one["backend"] != VENDOR), None)
+    vendor = next((one for one in built_in if one["backend"] == VENDOR), None)
     for case in rows_in(cases):
         name = " ".join([case["layer"], SHORT_PASS[case["pass"]], case["step"]]).strip() * (not rows)
-        has_ratio = case["kernel"] != "builtin" and not case["too_low"]
-        speeds = [ratio(one["median_ms"] / case["median_ms"] if one and has_ratio else None) for one in (own, vendor)]
+        figures = number(case["median_ms"], tone="strong"), _speed(case, own), _speed(case, vendor)
         rival = own or vendor or next((other for other in timed if other["job"] != case["job"]), None)
-        rows.append(
-            [name, case["implementation"], number(case["median_ms"], tone="strong"), *speeds, _verdict(case, rival)]
-        )
+        rows.append([name, case["implementation"], *figures, _verdict(case, rival)])
     return rows
+
+
+def _speed(case: Row, rival: Row | None) -> Cell:
+    if rival is None or case["kernel"] == "builtin":
+        return Cell("")
+    return doubted(ratio(rival["median_ms"] / case["honest_ms"]), case["disturbed"] or rival["disturbed"])
 
 
 def _verdict(case: Row, rival: Row | None) -> Cell:
@@ -50,8 +52,6 @@ def _verdict(case: Row, rival: Row | None) -> Cell:
     against = rival["backend"] if rival["kernel"] == "builtin" else f"{rival['kernel']} ({1 / evidence.ratio:.2f}x)"
     if found == "unclear":
         return Cell("its work escaped the clock" if case["too_low"] else "too noisy to tell", "warn")
-    return (
-        Cell(f"same as {against}")
-        if found == "same"
-        else Cell(f"{found} than {against}", "good" if found == "faster" else "warn")
-    )
+    if found == "same":
+        return Cell(f"same as {against}")
+    return Cell(f"{found} than {against}", "good" if found == "faster" else "warn")

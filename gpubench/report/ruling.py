@@ -1,6 +1,5 @@
 """The one function that turns verdicts into an exit code, tests for a CI system, and a headline."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -36,46 +35,41 @@ def tone_of(verdict: str) -> Tone:
 
 
 def unfinished(group: str, is_complete: bool) -> list[Finding]:
-    return (
-        [] if is_complete else [Finding(group, "complete", "the run", "incomplete", "it stopped before its last case")]
-    )
+    finding = Finding(group, "complete", "the run", "incomplete", "it stopped before its last case")
+    return [] if is_complete else [finding]
+
+
+def _named(findings: list[Finding]) -> str:
+    """Each with its slowdown, or else its verdict: a gain that did not pass is no gain."""
+
+    def outcome(one: Finding) -> str:
+        return f"{one.ratio - 1:+.1%}" if one.judged and one.ratio and one.ratio > 1 else one.verdict
+
+    return listing([f"{one.label} ({outcome(one)})" for one in findings], 5)
+
+
+def _as_test(one: Finding, required: Collection[str]) -> CiCase:
+    is_failure = one.verdict in FAILING or one.verdict in required
+    state: Any = "failure" if is_failure else "passed" if one.verdict in _PASSING else "skipped"
+    ms = None if is_missing(one.median_ms) else one.median_ms
+    return CiCase(one.group, one.name, state, f"{one.verdict}: {one.detail}", ms)
 
 
 def ruling(
     findings: Sequence[Finding], unjudged_code: int = MachineError.exit_code, required: Collection[str] = ()
 ) -> Ruling:
     """It fails if any finding does. It passes only if some case was judged, and none has a verdict in `required`."""
-
-    def named(some: list[Finding]) -> str:
-        changes = (
-            one.verdict if not one.judged or is_missing(one.ratio) else f"{(one.ratio or math.nan) - 1:+.1%}"
-            for one in some
-        )
-        return listing([f"{one.label} ({change})" for one, change in zip(some, changes, strict=True)], 5)
-
-    def outcome(one: Finding) -> CiCase:
-        is_failure = one.verdict in FAILING or one.verdict in required
-        state: Any = "failure" if is_failure else "passed" if one.verdict in _PASSING else "skipped"
-        return CiCase(
-            one.group,
-            one.name,
-            state,
-            f"{one.verdict}: {one.detail}",
-            None if is_missing(one.median_ms) else one.median_ms,
-        )
-
-    outcomes, cases = list(map(outcome, findings)), counted(len(findings), "case")
+    outcomes, cases = [_as_test(one, required) for one in findings], counted(len(findings), "case")
     if failing := [one for one in findings if one.verdict in FAILING]:
-        return Ruling("FAILS", 1, Cell(f"{len(failing)} of {cases} FAILED: {named(failing)}.", "bad"), outcomes)
+        return Ruling("FAILS", 1, Cell(f"{len(failing)} of {cases} FAILED: {_named(failing)}.", "bad"), outcomes)
     if lacking := [one for one in findings if one.verdict in required]:
-        headline = Cell(f"Not judged: {len(lacking)} of {cases} could not be compared: {named(lacking)}.", "bad")
+        headline = Cell(f"Not judged: {len(lacking)} of {cases} could not be compared: {_named(lacking)}.", "bad")
         return Ruling("has not judged every case", MachineError.exit_code, headline, outcomes)
     if not (judged := sum(one.judged for one in findings)):
         text = "Not judged: no case could be compared."
         outcomes += [CiCase(one.group, "judged", "failure", text) for one in findings[:1] if unjudged_code]
         return Ruling("has judged nothing", unjudged_code, Cell(text, "warn"), outcomes)
     unsettled = [one for one in findings if one.verdict not in (*_PASSING, "skipped")]
-    text = f"Nothing fails; {judged} of {cases} could be compared." + f" Not settled: {named(unsettled)}." * bool(
-        unsettled
-    )
+    text = f"Nothing fails; {judged} of {cases} could be compared."
+    text += f" Not settled: {_named(unsettled)}." if unsettled else ""
     return Ruling("passes", 0, Cell(text, "lead"), outcomes)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,20 @@ from gpubench.analysis.health import is_health
 from gpubench.errors import InputError
 from gpubench.report import charts
 from gpubench.report.health import health_page
-from gpubench.report.page import Cell, Chart, CiCase, Page, Table, is_missing, number, percent, ratio, rows_each
+from gpubench.report.page import (
+    Cell,
+    Chart,
+    CiCase,
+    Page,
+    Table,
+    Tone,
+    doubted,
+    is_missing,
+    number,
+    percent,
+    ratio,
+    rows_each,
+)
 from gpubench.report.rivals import side_by_side
 from gpubench.report.shapes import shape_legend, shape_text
 from gpubench.report.steps import by_kernel, step_conclusion, sums, whole_steps
@@ -22,16 +34,19 @@ from gpubench.report.wording import (
     case_names,
     check_cell,
     device_text,
+    doubt_legend,
     flags_of_all,
     full_name,
     mixes_methods,
     peak_warnings,
     preamble,
     remarks,
+    rests_on_doubt,
     short_pass,
     status_tone,
+    tally,
 )
-from gpubench.results import FAILED, Run
+from gpubench.results import FAILED, CaseResult, Run
 from gpubench.results.frames import published, trials_frame, with_rates
 from gpubench.results.roofline import VENDOR
 from gpubench.results.steps import Total, leading, totals
@@ -71,6 +86,7 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
     def cells(row: Row) -> list[Cell | str]:
         rate = row["gflop_s"] if row["is_product"] else row["gb_s"]
         rate_words = "" if is_missing(rate) else rate_text(rate) if row["is_product"] else f"{figure_text(rate)} GB/s"
+        speed = ratio(row["vs_vendor"])
         return [
             row["layer"] + (f" x{row['repeat']}" if row["repeat"] > 1 else ""),
             short_pass(row["pass"]),
@@ -81,7 +97,7 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
             Cell(rate_words, value=None if is_missing(rate) else rate),
             percent(row["roofline"]),
             percent(row["of_datasheet"]),
-            (cell := ratio(row["vs_vendor"]))._replace(text=cell.text + "*" * mixes_methods(row)),
+            doubted(speed._replace(text=speed.text + "*" * mixes_methods(row)), rests_on_doubt(row)),
             number(row["energy_j"]),
             *_tile_cells(row["tile"]),
             ratio(row["gain"] if has_gains and row["backend"] != VENDOR else None),
@@ -95,11 +111,9 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
 
 
 def _summary(frame: pd.DataFrame) -> Cell:
-    counts = Counter(frame["status"])
-    text = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
-    return Cell(
-        f"Cases: {text}.", "good" if set(counts) == {"ok"} else "warn" if set(counts) <= {"ok", "skipped"} else "bad"
-    )
+    statuses = set(frame["status"])
+    tone: Tone = "good" if statuses == {"ok"} else "warn" if statuses <= {"ok", "skipped"} else "bad"
+    return Cell(f"Cases: {tally(frame['status'])}.", tone)
 
 
 def failures_text(frame: pd.DataFrame) -> str:
@@ -120,9 +134,8 @@ def _outcomes(run: Run, table: pd.DataFrame) -> list[CiCase]:
         if row["status"] != "ok":
             state: Any = "skipped" if row["status"] == "skipped" else "failure"
             return CiCase(run.suite.name, full_name(row), state, f"{row['status']}: {row['reason']}")
-        figures = (None if is_missing(ms) else ms for ms in (row["median_ms"], row["spread"] * row["median_ms"]))
+        ms, spread_ms = (None if is_missing(ms) else ms for ms in (row["honest_ms"], row["spread"] * row["honest_ms"]))
         detail = "; ".join([device_text(run), f"tile {tile_text(row['tile'])}", *row["flags"]])
-        ms, spread_ms = figures
         return CiCase(run.suite.name, full_name(row), "passed", detail, ms, spread_ms, str(run.suite.left_out or ""))
 
     unfinished = CiCase(run.suite.name, "complete", "failure", "the run is incomplete")
@@ -135,127 +148,93 @@ def _rated(run: Run) -> pd.DataFrame:
     return with_rates(read_table(run))
 
 
+def _legends(run: Run, frame: pd.DataFrame) -> list[Cell]:
+    legend = [meaning for column, meaning in _LEGEND.items() if frame[column].notna().any()]
+    legend += [_MIXED] * any(map(mixes_methods, rows_in(frame)))
+    lines = [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *loss_lines(frame)]
+    if run.device.kind == "cuda" and frame["flush"].eq(False).any():
+        lines.append(Cell("Timed with a warm L2 cache (--no-flush): do not compare with flushed times.", "warn"))
+    return lines
+
+
+def _landscapes(run: Run, frame: pd.DataFrame) -> list[Chart]:
+    longest_first = sorted(zip(case_names(frame), run.cases, strict=True), key=lambda pair: -(pair[1].median_ms or 0))
+    every = (chart for name, case in longest_first for chart in charts.landscape(name, case))
+    return list(itertools.islice(every, _MOST_LANDSCAPES))
+
+
 def run_page(run: Run) -> Page:
     if run.is_verify:
         return verify_page(run)
     table = _rated(run)
-    frame, steps = table[~table["is_step"]], totals(table)
     if is_health(table):
         page = health_page({run.device.label: run})
         faults = [one for one in page.outcomes or () if one.state == "failure"]
         return replace(page, frame=published(table), outcomes=[*_outcomes(run, table), *faults])
-    sweeps, unswept = (
-        list(sweeps_of(frame, frame["implementation"])),
-        frame[frame["variant_of"].isna() | ~is_swept(frame)],
-    )
-    blocks = [_conclusion(table, steps, sweeps), *preamble(run)]
-    page = Page(f"{run.suite.name} on {device_text(run)}", published(table), [*blocks], outcomes=_outcomes(run, table))
+    frame, steps = table[~table["is_step"]], totals(table)
+    sweeps = list(sweeps_of(frame, frame["implementation"]))
     is_one_sweep = bool(sweeps) and frame["variant_of"].fillna(frame["layer"]).nunique() == 1
-    page.blocks += [*whole_steps(table, steps), *(sweep.table() for sweep in sweeps)]
-    page.blocks += [
-        *(sums(steps) if steps and not is_one_sweep else ()),
-        *side_by_side(frame),
-        *variant_tables(steps, unswept),
-    ]
     # A swept batch has its own table, so its cases need no table for each value.
-    shown = [pair for pair in by_kernel(frame, "dtype") if (pair[1]["status"] != "skipped").any()]
-    page.blocks += [_cases_table(*pair, rows_each(len(shown)), flags_of_all(frame)) for pair in shown]
-    legend = [meaning for column, meaning in _LEGEND.items() if frame[column].notna().any()]
-    legend += [_MIXED] * any(map(mixes_methods, rows_in(frame)))
-    page.blocks += [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *loss_lines(frame)] if shown else []
-    if run.device.kind == "cuda" and frame["flush"].eq(False).any():
-        page.blocks.append(Cell("Timed with a warm L2 cache (--no-flush): do not compare with flushed times.", "warn"))
-    page.blocks += [*peak_warnings(frame), *remarks(frame), _summary(frame)]
+    shown = [(title, part) for title, part in by_kernel(frame, "dtype") if (part["status"] != "skipped").any()]
+    blocks: list[Table | Cell] = [_conclusion(table, steps, sweeps), *preamble(run), *whole_steps(table, steps)]
+    blocks += [*(sweep.table() for sweep in sweeps), *(sums(steps) if steps and not is_one_sweep else ())]
+    blocks += [*side_by_side(frame), *variant_tables(steps, frame[frame["variant_of"].isna() | ~is_swept(frame)])]
+    blocks += [_cases_table(title, part, rows_each(len(shown)), flags_of_all(frame)) for title, part in shown]
+    blocks += _legends(run, frame) if shown else []
+    blocks += [*peak_warnings(frame), *doubt_legend(table), *remarks(frame), _summary(frame)]
 
     def drawn() -> list[Chart]:
-        tuned = sorted(zip(case_names(frame), run.cases, strict=True), key=lambda pair: -(pair[1].median_ms or 0))
         by_layer = [] if sweeps else charts.time_by_layer([(one.title, one.timed) for one in steps if len(one.timed)])
-        landscapes = itertools.islice((chart for pair in tuned for chart in charts.landscape(*pair)), _MOST_LANDSCAPES)
-        return [*(sweep.chart() for sweep in sweeps), *by_layer, *charts.roofline(run, shown), *landscapes]
+        curves = (sweep.chart() for sweep in sweeps)
+        return [*curves, *by_layer, *charts.roofline(run, shown), *_landscapes(run, frame)]
 
-    page.charts = drawn
-    return page
+    return Page(f"{run.suite.name} on {device_text(run)}", published(table), blocks, drawn, _outcomes(run, table))
+
+
+def _checks_table(title: str, part: pd.DataFrame, most: int, counts_tiles: bool) -> Table:
+    def cells(row: Row) -> list[Cell | str]:
+        name = row["layer"], row["pass"], shape_text(row["op"], row["shape"])
+        tile = "" if is_missing(row["tile"]) else tile_text(row["tile"])
+        exact = "" if is_missing(row["exact"]) or row["exact"] == "none" else row["exact"]
+        errors = ("" if is_missing(row[name]) else f"{row[name]:.1e}" for name in ("error", "bound"))
+        return [*name, tile, str(row["tiles_checked"]) if counts_tiles else "", exact, *errors, check_cell(row)]
+
+    headers = ["layer", "pass", "shape", "tile", ">tiles", "exact", ">error", ">bound", "check"]
+    weights = (part["error"] / part["bound"]).fillna(0).mask(part["status"].isin(FAILED), math.inf).tolist()
+    return Table(title, headers, list(map(cells, rows_in(part))), weights=weights, most=most, spare=("tile", "shape"))
 
 
 def verify_page(run: Run) -> Page:
     frame = _rated(run)
     frame["tiles_checked"] = [max(len(case.trials), case.status != "skipped") for case in run.cases]
-
-    def cells(row: Row) -> list[Cell | str]:
-        errors = ("" if is_missing(row[name]) else f"{row[name]:.1e}" for name in ("error", "bound"))
-        tile = "" if is_missing(row["tile"]) else tile_text(row["tile"])
-        exact = "" if is_missing(row["exact"]) or row["exact"] == "none" else row["exact"]
-        count = str(row["tiles_checked"]) if frame["tiles_checked"].max() > 1 else ""
-        return [
-            row["layer"],
-            row["pass"],
-            shape_text(row["op"], row["shape"]),
-            tile,
-            count,
-            exact,
-            *errors,
-            check_cell(row),
-        ]
-
-    headers, parts = (
-        ["layer", "pass", "shape", "tile", ">tiles", "exact", ">error", ">bound", "check"],
-        list(by_kernel(frame)),
-    )
-    tables = [
-        Table(
-            title,
-            headers,
-            [cells(row) for row in rows_in(part)],
-            weights=(part["error"] / part["bound"]).fillna(0).where(~part["status"].isin(FAILED), math.inf).tolist(),
-            most=rows_each(len(parts)),
-            spare=("tile", "shape"),
-        )
-        for title, part in parts
-    ]
     passed, failures = int((frame["status"] == "ok").sum()), failures_text(frame)
     verdict = f"{passed:,} of {counted(len(frame), 'case')} ran and matched the reference; none failed."
-    opening = Cell(failures or verdict, "bad" if failures else "lead")
-    blocks: list[Table | Cell] = [
-        opening,
-        *preamble(run),
-        *tables,
-        *loss_lines(frame),
-        *remarks(frame),
-        _summary(frame),
-    ]
+    blocks: list[Table | Cell] = [Cell(failures or verdict, "bad" if failures else "lead"), *preamble(run)]
     if run.settings.get("chain"):
         source = run.settings.get("images") or "seeded input"
-        blocks.insert(
-            2, Cell(f"Each layer was checked on what the layers beside it gave, starting from {source}.", "dim")
-        )
-    return Page(
-        f"{run.suite.name} checked on {device_text(run)}",
-        published(frame, "tiles_checked"),
-        blocks,
-        outcomes=_outcomes(run, frame),
-    )
+        text = f"Each layer was checked on what the layers beside it gave, starting from {source}."
+        blocks.insert(2, Cell(text, "dim"))
+    parts, counts_tiles = list(by_kernel(frame)), frame["tiles_checked"].max() > 1
+    blocks += [_checks_table(title, part, rows_each(len(parts)), counts_tiles) for title, part in parts]
+    blocks += [*loss_lines(frame), *remarks(frame), _summary(frame)]
+    title = f"{run.suite.name} checked on {device_text(run)}"
+    return Page(title, published(frame, "tiles_checked"), blocks, outcomes=_outcomes(run, frame))
+
+
+def _trials_table(name: str, case: CaseResult) -> Table:
+    rows: list[list[Cell | str]] = []
+    for order, trial in sorted(enumerate(case.trials, 1), key=lambda pair: pair[1].median_ms or math.inf):
+        has_won = trial.tile == case.tile
+        tile = Cell(tile_text(trial.tile), "strong" if has_won else "")
+        outcome = Cell("chosen" if has_won and case.status == "ok" else trial.status, status_tone(trial.status))
+        rows.append([Cell(str(order), value=order), tile, number(trial.median_ms), outcome, trial.reason or ""])
+    shares = {trial.share or (trial.batch or case.batch) / case.batch for trial in case.trials} - {1}
+    caption = f"These times are for a slice with {shares.pop():.0%} of the case's work." if shares else ""
+    return Table(name, [">try", "tile", ">ms", "outcome", "reason"], rows, caption)
 
 
 def trials_page(run: Run) -> Page:
-    page = Page(f"{run.suite.name}: trials on {device_text(run)}", trials_frame(run), [*preamble(run)])
-    for name, case in zip(case_names(_rated(run).query("not is_step")), run.cases, strict=True):
-        rows: list[list[Cell | str]] = [
-            [
-                Cell(str(order), value=order),
-                Cell(tile_text(trial.tile), "strong" if trial.tile == case.tile else ""),
-                number(trial.median_ms),
-                Cell(
-                    "chosen" if trial.tile == case.tile and case.status == "ok" else trial.status,
-                    status_tone(trial.status),
-                ),
-                trial.reason or "",
-            ]
-            for order, trial in sorted(enumerate(case.trials, 1), key=lambda pair: pair[1].median_ms or float("inf"))
-        ]
-        if rows:
-            shares = {trial.share or (trial.batch or case.batch) / case.batch for trial in case.trials} - {1}
-            caption = f"These times are for a slice with {shares.pop():.0%} of the case's work." if shares else ""
-            page.blocks.append(Table(name, [">try", "tile", ">ms", "outcome", "reason"], rows, caption))
-    if page.frame.empty:
-        page.blocks.append(Cell("This run has no trials: it was not tuned."))
-    return page
+    names = case_names(_rated(run).query("not is_step"))
+    tables = [_trials_table(name, case) for name, case in zip(names, run.cases, strict=True) if case.trials]
+    blocks: list[Table | Cell] = [*preamble(run), *(tables or [Cell("This run has no trials: it was not tuned.")])]
+    return Page(f"{run.suite.name}: trials on {device_text(run)}", trials_frame(run), blocks)

@@ -5,12 +5,20 @@ from collections.abc import Iterable, Iterator, Sequence
 import pandas as pd
 
 from gpubench.ops import PASSES
-from gpubench.report.page import Cell, Table, is_missing, number, percent, ratio
-from gpubench.report.wording import check_cell, flag_words, mixes_methods, time_text
-from gpubench.results import FAILED, Run
+from gpubench.report.page import Cell, Table, Tone, doubted, is_missing, number, percent, ratio
+from gpubench.report.wording import (
+    check_cell,
+    flag_words,
+    joined,
+    mixes_methods,
+    rests_on_doubt,
+    status_tone,
+    time_text,
+)
+from gpubench.results import Run
 from gpubench.results.format import BEST, MODULE
 from gpubench.results.roofline import VENDOR
-from gpubench.results.steps import Total, leading
+from gpubench.results.steps import DISTURBED_SHARE, Total, leading
 from gpubench.results.table import Row, rows_in
 from gpubench.units import counted, figure_text, listing
 
@@ -20,10 +28,8 @@ _CLOSE = 0.1  # a module and the step of its layers need no explaining within th
 def by_kernel(cases: pd.DataFrame, apart: str = "step") -> Iterator[tuple[str, pd.DataFrame]]:
     """The cases of each backend or plugin's kernel, and of each step or each dtype that is swept."""
     is_swept = apart == "step" or cases.groupby("layer")[apart].nunique().max() > 1
-    for (name, value), part in cases.groupby(
-        ["implementation", cases[apart] if is_swept else cases[apart].str[:0]], sort=False
-    ):
-        yield ", ".join(filter(None, (str(name), str(value)))), part
+    for names, part in cases.groupby(["implementation", apart] if is_swept else ["implementation"], sort=False):
+        yield joined(*names), part
 
 
 def left_out_notes(runs: Iterable[Run]) -> list[Cell]:
@@ -32,29 +38,32 @@ def left_out_notes(runs: Iterable[Run]) -> list[Cell]:
     return [Cell(note, "bad" if has_products else "warn") for note, has_products in notes.items()]
 
 
-def _sum_cell(rows: pd.DataFrame, tone: str = "") -> Cell:
+def _is_doubted(ms: pd.Series, is_disturbed: pd.Series) -> bool:
+    return bool(ms[is_disturbed].sum() > DISTURBED_SHARE * ms.sum())
+
+
+def _sum_cell(rows: pd.DataFrame, tone: Tone = "") -> Cell:
     """With the vendor's sum over this one, where both have times."""
-    cell = number(rows["step_ms"].sum() if len(rows) else None, tone="strong" if tone else "")
-    own_ms = rows["vendor_ms"].mask(rows["implementation"] == VENDOR, rows["median_ms"])
-    if rows["vendor_ms"].isna().all() or not (paired := rows[own_ms.notna()])["step_ms"].sum():
+    is_doubted = _is_doubted(rows["step_ms"], rows["disturbed"])
+    cell = doubted(number(rows["step_ms"].sum() if len(rows) else None, tone=tone), is_doubted)
+    vendor_ms = rows["vendor_ms"].mask(rows["implementation"] == VENDOR, rows["median_ms"]) * rows["weight"]
+    if rows["vendor_ms"].isna().all() or not (own_ms := rows["step_ms"][vendor_ms.notna()].sum()):
         return cell
-    speed = (own_ms * rows["weight"]).sum() / paired["step_ms"].sum()
-    return cell._replace(text=f"{cell.text} ({speed:.2f}x{'*' * any(map(mixes_methods, rows_in(rows)))})")
+    is_doubted |= _is_doubted(vendor_ms, rows["vendor_usable"].eq(False))
+    marks = "*" * any(map(mixes_methods, rows_in(rows))) + "?" * is_doubted
+    return cell._replace(text=f"{cell.text} ({vendor_ms.sum() / own_ms:.2f}x{marks})")
 
 
 def sums(totals: Sequence[Total]) -> list[Table | Cell]:
     """A step that was measured has its rate there, and not here too."""
     measured = {total.step for total in leading(totals) if total.measured_ms}
-    rows: list[list[Cell | str]] = [
-        [
-            total.title,
-            *(_sum_cell(total.timed[total.timed["pass"] == name]) for name in PASSES),
-            _sum_cell(total.timed, "strong"),
-            number(None if total.step in measured else total.rate(total.sum_ms), tone="strong"),
-            "" if len(total.timed) == total.wanted else Cell(f"{len(total.timed)} of {total.wanted}", "warn"),
-        ]
-        for total in totals
-    ]
+    rows: list[list[Cell | str]] = []
+    for total in totals:
+        timed, rate = total.timed, None if total.step in measured else total.rate(total.sum_ms)
+        passes = (_sum_cell(timed[timed["pass"] == name]) for name in PASSES)
+        speed = doubted(number(rate, tone="strong"), _is_doubted(timed["step_ms"], timed["disturbed"]))
+        count = "" if len(timed) == total.wanted else Cell(f"{len(timed)} of {total.wanted}", "warn")
+        rows.append([total.title, *passes, _sum_cell(timed, "strong"), speed, count])
     name = "selection" if all(total.lacking for total in totals) else "sum"
     headers = ["backend", *(f">{one}" for one in PASSES), f">{name}", f">{totals[0].unit}/s", ">cases"]
     caption = f"{BEST} has each case at its fastest backend." * any(total.backend == BEST for total in totals)
@@ -62,8 +71,17 @@ def sums(totals: Sequence[Total]) -> list[Table | Cell]:
 
 
 def _rate_text(total: Total) -> str:
-    rate = total.rate(total.measured_ms or total.sum_ms)
-    return f"{figure_text(rate)} {total.unit}/s" if rate else ""
+    return f"{figure_text(rate)} {total.unit}/s" if (rate := total.rate(total.ms)) else ""
+
+
+def _doubts(total: Total) -> str:
+    """The flags that bear on its time, in brackets."""
+    if total.measured_ms and total.whole:
+        flags = total.whole["flags"]
+    else:
+        each = total.timed.loc[total.timed["disturbed"], "flags"]
+        flags = [flag for flag in ("shared", "noisy") if any(flag in one for one in each)]
+    return f" ({', '.join(words)})" if (words := flag_words(flags)) else ""
 
 
 def _costliest(total: Total) -> str:
@@ -73,92 +91,97 @@ def _costliest(total: Total) -> str:
     return f" {subject} the most, {ms / total.sum_ms:.0%}." * (len(by_layer) > 1)
 
 
-def step_conclusion(totals: Sequence[Total]) -> str:
-    """The step with the most cases and the best rate, where its time goes, and the other steps' rates."""
-    if not (firsts := [total for total in leading(totals) if total.sum_ms > 0]):
-        return "No case of the step was timed."
-    total = min(firsts, key=lambda one: (-len(one.timed), -(one.rate(one.measured_ms or one.sum_ms) or 0), one.sum_ms))
-    kernels = listing(list(total.timed["implementation"].unique()))
-    where = f" on {kernels}" * (len(totals) > len(firsts)) + f" at {total.step}" * bool(total.step)
-    if total.measured_ms and total.whole:
-        subject, doubts = "One step" if total.is_whole else "The selection", flag_words(total.whole["flags"])
-        text = f"{subject} takes {time_text(total.measured_ms)}{where}, measured as one launch"
+def _what_it_takes(total: Total, names_kernels: bool) -> str:
+    # A step may have been measured on single backends only, while the sum has each case at its fastest.
+    lone = total.whole["backend"] if total.whole and total.measured_ms and total.whole["backend"] != BEST else None
+    kernels = lone or listing(list(total.timed["implementation"].unique()))
+    where = (f" on {kernels}" if names_kernels else "") + (f" at {total.step}" if total.step else "")
+    if total.measured_ms:
+        subject = "One step" if total.is_whole else "The selection"
+        text = f"{subject} takes {time_text(total.ms)}{where}, measured as one launch"
     else:
         subject = "One step's cases" if total.is_whole else f"The {counted(len(total.timed), 'timed case')}"
-        text = f"{subject} sum{'s' * (subject.endswith('case'))} to {time_text(total.sum_ms)}{where}"
-        doubts = flag_words(
-            flag
-            for flags in total.timed.loc[total.timed["disturbed"], "flags"]
-            for flag in flags
-            if flag in ("shared", "noisy")
-        )
-    text += f" ({', '.join(doubts)})" * bool(doubts) + f": {_rate_text(total)}" * bool(_rate_text(total))
+        text = f"{subject} {'sums' if subject.endswith('case') else 'sum'} to {time_text(total.ms)}{where}"
+    text += _doubts(total) + (f": {rate}" if (rate := _rate_text(total)) else "")
     text += ", without what the suite leaves out." if total.run.suite.left_out else "."
-    text += f" Its cases sum to {time_text(total.sum_ms)}." * bool(total.measured_ms) + _costliest(total)
-    others = [f"{_rate_text(one)} at {one.step}" for one in firsts if one is not total and _rate_text(one)]
-    misfits = [
-        f" {one.misfit}{f' at {one.step}' * bool(one.step)}, so there is no rate." for one in firsts if one.misfit
-    ]
-    return text + f" It is {listing(others, 5)}." * bool(others) + "".join(misfits[:2])
+    cases = "At their fastest, its cases" if lone and total.backend == BEST else "Its cases"
+    return f"{text} {cases} sum to {time_text(total.sum_ms)}." if total.measured_ms else text
+
+
+def step_conclusion(totals: Sequence[Total]) -> str:
+    """The fullest step with the best rate, where its time goes, and the others' rates. Measured ones come first."""
+    if not (firsts := [total for total in leading(totals) if total.sum_ms > 0]):
+        return "No case of the step has a usable time."
+    total = max(firsts, key=lambda one: (len(one.timed), bool(one.measured_ms), one.rate(one.ms) or 0, -one.ms))
+
+    def aside(one: Total) -> str:
+        basis = (
+            ""
+            if bool(one.measured_ms) == bool(total.measured_ms)
+            else " measured"
+            if one.measured_ms
+            else " by the sum"
+        )
+        return f"{_rate_text(one)}{basis} at {one.step}{_doubts(one)}"
+
+    text = _what_it_takes(total, len(totals) > len(firsts)) + _costliest(total)
+    if others := [aside(one) for one in firsts if one is not total and _rate_text(one)]:
+        text += f" It is {listing(others, 5)}."
+    for one in [one for one in firsts if one.misfit][:2]:
+        text += f" {one.misfit}{f' at {one.step}' if one.step else ''}, so there is no rate."
+    return text
 
 
 def _module_note(module: Row, layers: Total | None) -> Cell:
-    text = "The module's output was checked only for NaNs."
-    ms = layers and (layers.measured_ms or layers.sum_ms)
-    if layers and ms and len(layers.timed) == len(layers.cases) and abs(module["median_ms"] / ms - 1) > _CLOSE:
-        left_out = layers.run.suite.left_out
-        lacks = (
-            f"what the suite leaves out ({listing(left_out.what)}: {left_out.bytes_share:.0%} of its traffic), "
-            if left_out
-            else ""
-        )
-        text += f" It takes {module['median_ms'] / ms:.2f}x as long as its layers in PyTorch" + (
-            f", which leave out {lacks}the extra operators of any norm or activation that it spells out, "
-            "changes of layout, and its Python between the layers."
-            if module["median_ms"] > ms
-            else ": it may fuse layers, and each reads what the one before left in the cache."
-        )
+    """Sets it against its layers only if they were measured as one launch too, and in the same way."""
+    text, left_out = "The module's output was checked only for NaNs.", module["header"].suite.left_out
+    omitted = "the extra operators of any norm or activation that it spells out, changes of layout, and its Python "
+    omitted += "between the layers."
+    if left_out:
+        share = f"{left_out.bytes_share:.0%} of its traffic"
+        omitted = f"what the suite leaves out ({listing(left_out.what)}: {share}), {omitted}"
+    if not (layers and layers.measured_ms) or mixes_methods(module) or rests_on_doubt(module) or module["too_low"]:
+        text += f" Its layers leave out {omitted}"
+    elif abs((times := module["median_ms"] / layers.measured_ms) - 1) > _CLOSE:
+        text += f" It takes {times:.2f}x as long as its layers in PyTorch"
+        fuses = ": it may fuse layers, and each reads what the one before left in the cache."
+        text += f", which leave out {omitted}" if times > 1 else fuses
     return Cell(text, "dim")
+
+
+def _step_notes(step: Row, name: str, total: Total | None) -> Iterator[Cell]:
+    if not is_missing(step["reason"]):
+        yield Cell(f"The step on {name} is {step['status']}: {step['reason']}", status_tone(step["status"]))
+    if step["too_low"]:
+        yield Cell(f"Some work of the step on {name} escaped the clock, so its time is too low.", "warn")
+    if mixes_methods(step):
+        yield Cell(f"Of {name} and {VENDOR}, only one could be recorded as a graph, so they have no ratio.", "warn")
+    if step["backend"] == MODULE and step["median_ms"] > 0:
+        yield _module_note(step, total)
+
+
+def _step_cells(step: Row, total: Total | None) -> list[Cell | str]:
+    return [
+        number(step["median_ms"], tone="strong"),
+        percent(step["spread"], 1, "dim"),
+        doubted(number(total.rate(step["honest_ms"]) if total else None, tone="strong"), step["disturbed"]),
+        doubted(ratio(None if mixes_methods(step) else step["vs_vendor"]), rests_on_doubt(step)),
+        number(total.sum_ms if total and len(total.timed) == len(total.cases) else None),
+        listing([f"{count:,} {kernel}" for kernel, count in (step["tile"] or {}).items()]),
+        "" if step["method"] == "clock" else step["method"] or "",
+        check_cell(step),
+    ]
 
 
 def whole_steps(table: pd.DataFrame, totals: Sequence[Total]) -> list[Table | Cell]:
     if not (steps := rows_in(table[table["is_step"]])) or not totals:
         return []
-    parts, rows, notes = {(total.step, total.backend): total for total in totals}, [], []
+    parts, rows, notes = {(total.step, total.backend): total for total in totals}, [], list[Cell]()
     for step in steps:
-        is_module, ms = step["backend"] == MODULE, step["median_ms"]
-        total = parts.get((step["step"], VENDOR if is_module else step["backend"]))
-        sum_ms = total.sum_ms if total and len(total.timed) == len(total.cases) else None
-        is_unlike = mixes_methods(step)
-        name = ", ".join(filter(None, (step["backend"], step["step"])))
-        cells: list[Cell | str] = [name, number(ms, tone="strong"), percent(step["spread"], 1, "dim")]
-        cells += [number(total.rate(ms) if total and not step["too_low"] else None, tone="strong")]
-        cells += [ratio(None if is_unlike else step["vs_vendor"]), number(sum_ms), ratio(sum_ms and ms / sum_ms)]
-        launches = listing([f"{count:,} {kernel}" for kernel, count in (step["tile"] or {}).items()])
-        rows.append([*cells, launches, "" if step["method"] == "clock" else step["method"] or "", check_cell(step)])
-        if not is_missing(step["reason"]):
-            notes.append(
-                Cell(
-                    f"The step on {name} is {step['status']}: {step['reason']}",
-                    "bad" if step["status"] in FAILED else "warn",
-                )
-            )
-        if is_unlike:
-            notes.append(
-                Cell(f"Of {name} and {VENDOR}, only one could be recorded as a graph, so they have no ratio.", "warn")
-            )
-        if is_module and ms > 0:
-            notes.append(_module_note(step, total))
-    headers = [
-        "backend",
-        ">ms",
-        ">±",
-        f">{totals[0].unit}/s",
-        ">/torch",
-        ">sum ms",
-        ">over sum",
-        "cases run",
-        "timed by",
-        "check",
-    ]
-    return [Table("the step as one launch", headers, rows, spare=("cases run", "±", "over sum")), *notes]
+        name = joined(step["backend"], step["step"])
+        total = parts.get((step["step"], VENDOR if step["backend"] == MODULE else step["backend"]))
+        rows.append([name, *_step_cells(step, total)])
+        notes += _step_notes(step, name, total)
+    figures = [">ms", ">±", f">{totals[0].unit}/s", ">/torch", ">sum ms"]
+    headers = ["backend", *figures, "cases run", "timed by", "check"]
+    return [Table("the step as one launch", headers, rows, spare=("cases run", "±")), *notes]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from gpubench.report import charts
-from gpubench.report.page import Cell, Chart, Table, number
+from gpubench.report.page import Cell, Chart, Table, doubted, number
 from gpubench.report.wording import SHORT_PASS, time_text
 from gpubench.suite.sweeps import short_names
 from gpubench.units import listing, rate_text
@@ -17,6 +17,7 @@ class Sweep:
     title: str
     names: list[str]  # of the sizes that vary
     ms: pd.DataFrame  # a row a point, and a column a line. NaN where any of the point's cases has no time
+    disturbed: pd.DataFrame  # for each of those, whether any case of it is
     flops: pd.Series  # of each point
     passes: list[str]
 
@@ -27,14 +28,12 @@ class Sweep:
     def table(self) -> Table:
         rates, several = self.gflop_s, len(self.ms.columns) > 1
         headers = [f">{f'{line} ' * several}{unit}" for unit in ("ms", "GFLOP/s") for line in self.ms.columns]
-        rows: list[list[Cell | str]] = [
-            [
-                *(Cell(str(size), value=size) for size in point),
-                *(number(ms, tone="strong" if ms == times.min() else "") for ms in times),
-                *map(number, each),
-            ]
-            for point, (_, times), each in zip(self.ms.index, self.ms.iterrows(), rates.to_numpy(), strict=True)
-        ]
+        rows: list[list[Cell | str]] = []
+        for at, point in enumerate(self.ms.index):
+            times, doubts = self.ms.iloc[at], self.disturbed.iloc[at].tolist()
+            figures = [number(ms, tone="strong" if ms == times.min() else "") for ms in times]
+            figures += map(number, rates.iloc[at])
+            rows.append([*(Cell(str(size), value=size) for size in point), *map(doubted, figures, doubts + doubts)])
         caption = f"A time is the sum over these passes: {', '.join(self.passes)}." * (len(self.passes) > 1)
         spare = tuple(header[1:] for header in reversed(headers[len(self.ms.columns) :]))
         return Table(self.title, [*(f">{name}" for name in self.names), *headers], rows, caption, spare=spare)
@@ -51,10 +50,10 @@ class Sweep:
             return ", ".join(f"{name}={size}" for name, size in zip(self.names, point, strict=True))
 
         (first, *_, last), peak = best.index, rates.index[int(rates.to_numpy().argmax())]
-        text = (
-            f"From {at(first)} to {at(last)} the time goes from {time_text(best.iloc[0])} to {time_text(best.iloc[-1])}"
-        )
-        return f"{text}; the rate is highest at {at(peak)}, {rate_text(rates.max())}." if rates.max() else f"{text}."
+        text = f"From {at(first)} to {at(last)} the time goes from {time_text(best.iloc[0])} to "
+        text += time_text(best.iloc[-1])
+        text += f"; the rate is highest at {at(peak)}, {rate_text(rates.max())}." if rates.max() else "."
+        return f"{text} Some of the times were shared or noisy." if self.disturbed.to_numpy().any() else text
 
 
 def is_swept(frame: pd.DataFrame) -> pd.Series:
@@ -64,7 +63,7 @@ def is_swept(frame: pd.DataFrame) -> pd.Series:
 def sweeps_of(cases: pd.DataFrame, lines: pd.Series) -> Iterator[Sweep]:
     """Finds the sweeps among cases, each of which belongs to one of the lines."""
     counts = cases["count"].where(cases["repeat"] > 0, 1)
-    ms = cases["median_ms"].mask(cases["too_low"]) * counts
+    ms = cases["honest_ms"] * counts
     frame = cases.assign(line=lines, ms=ms, flops=cases["flops"] * cases["repeat"].clip(lower=1))
     frame = frame[frame["variant_of"].isna() | is_swept(frame)]
     frame = frame.assign(layer=frame["variant_of"].fillna(frame["layer"]), ran=frame["status"] != "skipped")
@@ -79,10 +78,7 @@ def sweeps_of(cases: pd.DataFrame, lines: pd.Series) -> Iterator[Sweep]:
         sweep | ({"batch": batch} if is_varied else {})
         for sweep, batch, is_varied in zip(frame["sweep"], frame["batch"], varies["batch"], strict=True)
     ]
-    sizes, values = (
-        pd.Series([tuple(side(point)) for point in points], frame.index) for side in (dict.keys, dict.values)
-    )
-    frame = frame.assign(sizes=sizes, point=values)
+    frame = frame.assign(sizes=[tuple(point) for point in points], point=[tuple(point.values()) for point in points])
     for _, part in frame[frame["sizes"].map(bool)].groupby("sizes", sort=False):
         if part["point"].nunique() > 1:
             yield _sweep(part)
@@ -90,13 +86,12 @@ def sweeps_of(cases: pd.DataFrame, lines: pd.Series) -> Iterator[Sweep]:
 
 def _sweep(part: pd.DataFrame) -> Sweep:
     names = list(short_names(dict.fromkeys(part["sizes"].iloc[0], 0)).values())
-    cases = (
-        part.drop_duplicates(["point", "layer", "pass", "dtype"]).groupby(["point", "layer", "pass"])["flops"].first()
-    )
+    cases = part.groupby(["point", "layer", "pass"])["flops"].first()
     wanted, sums = cases.groupby("point").size(), part.groupby(["point", "line"], sort=False)["ms"]
     # A line that lacks any of a point's cases would look the faster for it.
     ms = sums.sum().unstack().where(sums.count().unstack().ge(wanted, axis=0))[list(part["line"].unique())]
     ms = ms.reindex(pd.Index(sorted(ms.index), tupleize_cols=False)).dropna(axis=1, how="all")
+    disturbed = part.groupby(["point", "line"])["disturbed"].sum().unstack().reindex_like(ms) > 0
     flops = pd.Series(cases.groupby("point").sum().to_numpy(), ms.index)
     layers, passes = list(part["layer"].unique()), [name for name in SHORT_PASS if name in {*part["pass"]}]
-    return Sweep(f"{listing(layers)} by {' and '.join(names)}", names, ms, flops, passes)
+    return Sweep(f"{listing(layers)} by {' and '.join(names)}", names, ms, disturbed, flops, passes)

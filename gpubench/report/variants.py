@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from gpubench.report.page import Cell, Table, number, percent, ratio
+from gpubench.report.page import Cell, Table, doubted, number, percent, ratio
 from gpubench.report.steps import by_kernel
 from gpubench.report.wording import SHORT_PASS
-from gpubench.results.steps import Total
+from gpubench.results.steps import Total, counted_in
 from gpubench.units import figure_text
 
 
 def padding_frame(frame: pd.DataFrame) -> pd.DataFrame:
     """For each step over sequences, padded and bucketed: a mean batch's time, its useful tokens and its waste."""
-    rows = []
+    rows, frame = [], frame.assign(step_ms=frame["step_ms"].mask(frame["too_low"]))
     for title, part in by_kernel(frame):
         padded = part[part["in_step"]]
         sequences, others = padded.dropna(subset=["tokens"]), padded[padded["tokens"].isna()]
@@ -28,14 +28,13 @@ def padding_frame(frame: pd.DataFrame) -> pd.DataFrame:
             cases = cases.fillna({"batch_share": 1.0, "variant_of": cases["layer"]})
             ms = (cases["step_ms"] * cases["batch_share"]).sum(skipna=False) + others["step_ms"].sum(skipna=False)
             inputs = cases[(cases["variant_of"] == first["layer"]) & (cases["pass"] == first["pass"])]
-            slots = inputs["batch"] * [shape["input"]["steps"] for shape in inputs["shape"]]
-            tokens, slots = (
-                (counts * inputs["batch_share"]).sum() / inputs["batch_share"].sum()
-                for counts in (inputs["tokens"], slots)
-            )
+            shares = inputs["batch_share"] / inputs["batch_share"].sum()
+            tokens = (shares * inputs["tokens"]).sum()
+            slots = (shares * inputs["batch"] * [shape["input"]["steps"] for shape in inputs["shape"]]).sum()
             shape = f"{first['batch']}x{first['shape']['input']['steps']}"
-            rows.append([title, shape, batching, ms, tokens, 1e3 * tokens / (ms or math.nan), 1 - tokens / slots])
-    return pd.DataFrame(rows, columns=["step", "shape", "batching", "ms", "tokens", "tokens_s", "padding"])
+            figures = ms, tokens, 1e3 * tokens / (ms or math.nan), 1 - tokens / slots
+            rows.append([title, shape, batching, *figures, part["disturbed"].any()])
+    return pd.DataFrame(rows, columns=["step", "shape", "batching", "ms", "tokens", "tokens_s", "padding", "disturbed"])
 
 
 def _padding(totals: Sequence[Total], frame: pd.DataFrame) -> Iterator[Table]:
@@ -44,9 +43,9 @@ def _padding(totals: Sequence[Total], frame: pd.DataFrame) -> Iterator[Table]:
     for row in found[found["step"].isin(rated)].to_dict("records") if found["padding"].any() else ():
         if row["batching"] == "padded":
             padded_rate = row["tokens_s"]
-        gain = ratio(row["tokens_s"] / padded_rate, "strong") if row["batching"] == "bucketed" else ""
+        gain = ratio(row["tokens_s"] / padded_rate if row["batching"] == "bucketed" else None, "strong")
         figures = number(row["ms"]), number(row["tokens_s"], tone="strong"), percent(row["padding"])
-        rows.append([row["step"], row["shape"], row["batching"], *figures, gain])
+        rows.append([row["step"], row["shape"], row["batching"], *figures, doubted(gain, row["disturbed"])])
     if rows:
         headers = ["backend", "batch", "batching", ">sum ms", ">useful tokens/s", ">lost to padding", ">gain"]
         has_buckets = any(row[2] == "bucketed" for row in rows)
@@ -65,26 +64,27 @@ def crossover(times_ms: list[tuple[float, float]], dense_ms: float) -> str:
     return f"dense is already faster at a density of {100 * times_ms[0][0]:.3g}%"
 
 
+def _density_tables(layer: str, title: str, cases: pd.DataFrame) -> list[Table]:
+    """One, if the layer was timed dense and at some lower density."""
+    times = cases.pivot_table("median_ms", ["density", "layer"], "pass", sort=False).dropna().sort_index()
+    if len(times) < 2 or times.index[-1][0] != 1:
+        return []
+    sums = list(zip(times.index.get_level_values("density"), times.sum(axis=1), strict=True))
+    dense_ms, disturbed = sums[-1][1], set(cases.loc[cases["disturbed"], "layer"])
+    rows: list[list[Cell | str]] = []
+    for (density, name), each in zip(times.index, times.to_numpy(), strict=True):
+        gain = doubted(ratio(dense_ms / each.sum(), "strong"), disturbed & {name, layer})
+        rows.append([name, percent(density, 2), *map(number, each), gain])
+    headers = ["layer", ">density", *(f">{SHORT_PASS[name]} ms" for name in times.columns), ">over dense"]
+    caption = f"{layer}: {crossover(sums[:-1], dense_ms)}{', by shared or noisy times' if disturbed else ''}."
+    return [Table(f"{layer} by density: {title}", headers, rows, caption)]
+
+
 def _by_density(frame: pd.DataFrame) -> Iterator[Table]:
-    for title, part in by_kernel(frame):
-        timed = part[(part["status"] == "ok") & (part["pass"] != "gradient") & part["batch_share"].isna()]
+    for title, part in by_kernel(counted_in(frame)):
+        timed = part[(part["pass"] != "gradient") & part["batch_share"].isna()].fillna({"density": 1.0})
         for layer in timed["variant_of"].dropna().unique():
-            cases = timed[(timed["layer"] == layer) | (timed["variant_of"] == layer)].fillna({"density": 1.0})
-            times = cases.pivot_table("median_ms", ["density", "layer"], "pass", sort=False).dropna().sort_index()
-            totals = [
-                (density, ms) for density, ms in zip(times.index.get_level_values(0), times.sum(axis=1), strict=True)
-            ]
-            if len(totals) < 2 or totals[-1][0] != 1:
-                continue
-            dense_ms = totals[-1][1]
-            rows: list[list[Cell | str]] = [
-                [name, percent(density, 2), *map(number, each), ratio(dense_ms / ms if ms else None, "strong")]
-                for name, (density, ms), each in zip(
-                    times.index.get_level_values(1), totals, times.to_numpy(), strict=True
-                )
-            ]
-            headers = ["layer", ">density", *(f">{SHORT_PASS[name]} ms" for name in times.columns), ">over dense"]
-            yield Table(f"{layer} by density: {title}", headers, rows, f"{layer}: {crossover(totals[:-1], dense_ms)}.")
+            yield from _density_tables(layer, title, timed[(timed["layer"] == layer) | (timed["variant_of"] == layer)])
 
 
 def variant_tables(totals: Sequence[Total], frame: pd.DataFrame) -> list[Table]:

@@ -1,6 +1,6 @@
 """Phrases that several pages share."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 import pandas as pd
@@ -56,14 +56,28 @@ def mixes_methods(row: Row) -> bool:
     return {row["method"], row["vendor_method"]} == {"graph", "launch"}
 
 
+def rests_on_doubt(row: Row) -> bool:
+    """Whether its time or the vendor's is disturbed."""
+    return bool(row["disturbed"] or row["vendor_usable"] is False)
+
+
+def doubt_legend(table: pd.DataFrame) -> list[Cell]:
+    text = "? marks a figure that rests on a shared or wildly spread time."
+    return [Cell(text, "warn")] if table["disturbed"].any() else []
+
+
 def time_text(ms: float) -> str:
-    return (
-        f"{figure_text(ms / 1e3)} s"
-        if ms >= 1e4
-        else f"{figure_text(ms)} ms"
-        if ms >= 0.1
-        else f"{figure_text(1e3 * ms)} \u00b5s"
-    )
+    if ms >= 1e4:
+        return f"{figure_text(ms / 1e3)} s"
+    return f"{figure_text(ms)} ms" if ms >= 0.1 else f"{figure_text(1e3 * ms)} \u00b5s"
+
+
+def tally(words: Iterable[str]) -> str:
+    return ", ".join(f"{count} {word}" for word, count in Counter(words).items())
+
+
+def joined(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)
 
 
 def status_tone(status: str) -> Tone:
@@ -167,11 +181,10 @@ def check_cell(row: Row, said: Collection[str] = ()) -> Cell:
 
 
 def verdict_cell(verdict: str, flags: Iterable[str], more: Iterable[str] = ()) -> Cell:
-    return Cell(", ".join(filter(None, [verdict, *flag_words(flags), *more])), tone_of(verdict))
+    return Cell(joined(verdict, *flag_words(flags), *more), tone_of(verdict))
 
 
 def full_name(row: Row) -> str:
     """A case's name that does not depend on what else was run, for systems that track it by name."""
-    return (
-        f"{row['layer']} {row['pass']} {row['dtype']} b{row['batch']} {implementation(row['backend'], row['kernel'])}"
-    )
+    kernel = implementation(row["backend"], row["kernel"])
+    return f"{row['layer']} {row['pass']} {row['dtype']} b{row['batch']} {kernel}"

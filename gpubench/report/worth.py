@@ -6,7 +6,7 @@ import pandas as pd
 
 from gpubench.analysis.totals import Totals
 from gpubench.report import charts
-from gpubench.report.page import Cell, Chart, is_missing, number, ratio
+from gpubench.report.page import Cell, Chart, doubted, is_missing, number, ratio
 from gpubench.results.table import Row
 
 WORTH_HEADERS = [">price", ">work/price", ">GFLOP/J"]
@@ -15,7 +15,11 @@ WORTH_HEADERS = [">price", ">work/price", ">GFLOP/J"]
 def worth_cells(side: Row) -> list[Cell]:
     price = Cell("") if is_missing(side["price"]) else Cell(f"{side['price']:,.10g}", value=side["price"])
     rated = " rated" * (side["energy_source"] == "rated")
-    return [price, ratio(side["value"], "strong"), number(side["gflop_a_joule"] or None, rated)]
+    return [
+        price,
+        doubted(ratio(side["value"], "strong"), side["disturbed"]),
+        number(side["gflop_a_joule"] or None, rated),
+    ]
 
 
 def worth_legend(totals: Sequence[Totals]) -> str:
@@ -26,12 +30,19 @@ def worth_legend(totals: Sequence[Totals]) -> str:
 
 
 def money_conclusion(totals: Totals) -> str:
-    if len(values := totals.sides["value"].dropna().nlargest(2)) < 2:
+    if len(values := totals.sides["value"].dropna().nlargest(2)) < 2 or totals.sides["disturbed"].any():
         return ""
     (best, most), (second, less) = values.items()
     return f" {best} does the most work for the money, {most / less:.2f}x that of {second}."
 
 
+def bars_of(totals: Totals, values: pd.Series) -> pd.Series:
+    """The sides' values, under names that say which are disturbed."""
+    names = [f"{name} (shared or noisy)" if is_so else name for name, is_so in totals.sides["disturbed"].items()]
+    return values.set_axis(names).dropna()
+
+
 def worth_charts(totals: Sequence[Totals]) -> list[Chart]:
-    values = {one.title: one.sides["value"].dropna() for one in reversed(totals) if one.sides["value"].count() > 1}
+    priced = [one for one in reversed(totals) if one.sides["value"].count() > 1]
+    values = {one.title: bars_of(one, one.sides["value"]) for one in priced}
     return charts.ranking("Work for the money", "relative speed over price", values, "x")

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -24,7 +24,7 @@ COLUMNS = [
     "limit", "exact", "flops", "bytes", "is_product", "samples", "method", "flush", "flags", "notes", "shape",
     "repeat", "variant_of", "useful_flops", "inexact", "constant", "sweep", "of_datasheet", "tile_fill", "suite",
     "device", "device_kind", "machine", "run", "started", "complete", "commit", "left_out", "left_out_flops",
-    "left_out_bytes", "weight", "usable", "vendor_method", "measured_step_ms",
+    "left_out_bytes", "weight", "usable", "vendor_method", "vendor_usable", "measured_step_ms",
 ]  # fmt: skip
 
 
@@ -34,19 +34,19 @@ def _against_vendor(rows: list[Row]) -> list[Row]:
     def backward(row: Row, pass_: str) -> tuple[Any, ...]:
         return row["number"], row["layer"], row["step"], row["implementation"], pass_
 
-    timed = [row for row in rows if not math.isnan(row["median_ms"]) and not row["too_low"]]
+    timed = [row for row in rows if row["honest_ms"] > 0]
     vendors = {(row["number"], row["work"]): row for row in timed if row["implementation"] == VENDOR}
     times = {backward(row, row["pass"]): row["median_ms"] for row in timed}
 
     def figures(row: Row) -> Row:
         theirs = vendors.get((row["number"], row["work"]))
         if theirs is None or row["implementation"] == VENDOR or row["too_low"]:
-            return {"vendor_ms": math.nan, "vendor_method": None}
+            return {"vendor_ms": math.nan, "vendor_method": None, "vendor_usable": None}
         ms = theirs["median_ms"]
         if theirs[JOINT]:
             both = sum(times.get(backward(row, name), math.nan) for name in ("coefficient", "gradient"))
             ms = times.get(backward(theirs, "coefficient"), math.nan) * row["median_ms"] / both
-        return {"vendor_ms": ms, "vendor_method": theirs["method"]}
+        return {"vendor_ms": ms, "vendor_method": theirs["method"], "vendor_usable": theirs["usable"]}
 
     return [figures(row) for row in rows]
 
@@ -64,26 +64,30 @@ def left_out_columns(left_out: LeftOut | None) -> Row:
     return {"left_out": str(left_out or ""), "left_out_flops": shares[0], "left_out_bytes": shares[1]}
 
 
+def _measured_steps(rows: list[Row]) -> list[float]:
+    """The time of the step that each row's backend measured, or else of the one with every case at its fastest."""
+    steps = {(one["number"], one["step"], one["backend"]): one["honest_ms"] for one in rows if one["is_step"]}
+
+    def step_ms(row: Row) -> float:
+        own, best = ((row["number"], row["step"], name) for name in (row["implementation"], BEST))
+        return float(steps.get(own, steps.get(best, math.nan)))
+
+    return [step_ms(row) if row["in_step"] else math.nan for row in rows]
+
+
 def with_rates(table: pd.DataFrame) -> pd.DataFrame:
     """`vs_vendor` is the vendor's time over the row's, so more than 1 is faster."""
     rows, ms = rows_in(table), table["median_ms"]
-    more = [
-        theirs | _against_ceilings(row) for row, theirs in zip(table.itertuples(), _against_vendor(rows), strict=True)
-    ]
-    rated = table.join(pd.DataFrame(more, table.index))
-    steps = {(one["number"], one["step"], one["backend"]): one["median_ms"] for one in rows if one["is_step"]}
-    return rated.assign(
+    vendors = pd.DataFrame(_against_vendor(rows), table.index)
+    ceilings = pd.DataFrame(map(_against_ceilings, table.itertuples()), table.index)
+    return pd.concat([table, vendors, ceilings], axis=1).assign(
         step_ms=table["count"] * ms,
         gflop_s=table["flops"] / ms / 1e6,
         gb_s=table["bytes"] / ms / 1e6,
         intensity=table["flops"] / table["bytes"].where(table["bytes"] > 0),
-        roofline=rated["roofline_ms"] / ms,
-        vs_vendor=rated["vendor_ms"] / ms,
-        measured_step_ms=[
-            steps.get((*place, row["implementation"]), steps.get((*place, BEST), math.nan))
-            for row in rows
-            for place in [(row["number"], row["step"])]
-        ],
+        roofline=ceilings["roofline_ms"] / ms,
+        vs_vendor=vendors["vendor_ms"] / ms,
+        measured_step_ms=_measured_steps(rows),
     )
 
 
@@ -107,10 +111,17 @@ def trials_frame(run: Run) -> pd.DataFrame:
     )
 
 
+def read_every(sources: Sequence[Source], skipped: Callable[[str], object]) -> pd.DataFrame:
+    """The table of sources that must each have a case."""
+    table = read_table(*sources, skipped=skipped)
+    found = set(table["source"].unique()) if len(table) else set()
+    if missing := [one for index, one in enumerate(sources) if index not in found]:
+        raise InputError(f"{getattr(missing[0], 'path', missing[0])}: there is no result with a case in it")
+    return table
+
+
 def load_results(*sources: Source | Iterable[Source]) -> pd.DataFrame:
     """Every case of the given result files, folders of them and runs, a row each."""
     flat = [one for source in sources for one in ([source] if isinstance(source, str | os.PathLike | Run) else source)]
-    table = read_table(*(flat := flat or ["results"]), skipped=warnings.warn)
-    if missing := [one for at, one in enumerate(flat) if table.empty or at not in table["source"].to_numpy()]:
-        raise InputError(f"{getattr(missing[0], 'path', missing[0])}: there is no result with a case in it")
+    table = read_every(flat or ["results"], warnings.warn)
     return published(with_rates(table.sort_values("source", kind="stable")), "file")

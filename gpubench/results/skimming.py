@@ -60,9 +60,9 @@ def each_run(source: Source, read: Callable[[Run], Read], skipped: Callable[[str
     if isinstance(source, Run) or not Path(source).is_dir():
         yield read(source) if isinstance(source, Run) else _skim(Path(source), read)
         return
-    for path in sorted(Path(source).rglob("*.json")):
+    for path in sorted(Path(source).rglob("[!.]*.json")):
         try:
-            yield from [] if path.name.startswith(".") else [_skim(path, read)]
+            yield _skim(path, read)
         except InputError as error:
             skipped(f"skipped {error}")
 

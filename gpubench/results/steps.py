@@ -8,30 +8,48 @@ from functools import cached_property
 import pandas as pd
 
 from gpubench.ops import OPS
-from gpubench.results.format import BEST, FAILED, JOINT, Run
+from gpubench.results.format import BEST, FAILED, JOINT, MODULE, Run
 from gpubench.results.table import Row, header_of, rows_in
 from gpubench.units import listing, size_text
 
-
-def fastest(cases: pd.DataFrame, by: Sequence[str] = ("layer", "work")) -> pd.DataFrame:
-    """One row for each case, in their order: the fastest usable, or failing that the least doubtful."""
-    doubts = [
-        cases["median_ms"].isna(),
-        cases["status"] == "skipped",
-        cases["too_low"],
-        cases[JOINT],  # it would be counted beside another backend's half of the same work
-        cases["disturbed"],
-        cases["median_ms"],
-    ]
-    ranks = pd.concat(doubts, axis=1, ignore_index=True).reset_index(drop=True)
-    ranked = cases.assign(order=cases.groupby(list(by), sort=False).ngroup())
-    ranked = ranked.iloc[ranks.sort_values(list(ranks.columns), kind="stable").index]
-    return ranked.drop_duplicates("order").sort_values("order").drop(columns="order")
+DISTURBED_SHARE = 0.1  # of a sum, from which the sum is disturbed too
 
 
-def counted_in(cases: pd.DataFrame) -> pd.DataFrame:
+def counted_in(rows: pd.DataFrame) -> pd.DataFrame:
     """Those whose times a total may hold."""
-    return cases[cases["median_ms"].notna() & ~cases["too_low"]]
+    return rows[rows["honest_ms"].notna()]
+
+
+def fastest(rows: pd.DataFrame, by: Sequence[str], avoided: pd.Series | bool = False) -> pd.DataFrame:
+    """One row for each value of `by`, in their order: the fastest usable, or failing that the least doubtful."""
+    doubts = {
+        "untimed": rows["median_ms"].isna(),
+        "skipped": rows["status"] == "skipped",
+        "too_low": rows["too_low"],
+        "avoided": avoided,
+        "disturbed": rows["disturbed"],
+        "ms": rows["median_ms"],
+    }
+    ranks = pd.DataFrame({"group": rows.groupby(list(by), sort=False).ngroup()} | doubts).reset_index(drop=True)
+    return rows.iloc[ranks.sort_values(list(ranks.columns), kind="stable").drop_duplicates("group").index]
+
+
+def _breaks_a_pair(rows: pd.DataFrame, owner: str) -> pd.Series | bool:
+    """A joint time is of both backward passes, so it serves for both or for neither: both if either has no other."""
+    if not rows[JOINT].any():
+        return False
+    layer, has_time = [rows[name] for name in (owner, "layer", "dtype", "batch")], rows["honest_ms"].notna()
+    has_own_time = (has_time & ~rows[JOINT]).groupby([*layer, rows["pass"]]).transform("any")
+    needs_joint = (has_time & ~has_own_time).groupby(layer).transform("any")
+    return rows[JOINT] != needs_joint
+
+
+def at_their_best(rows: pd.DataFrame, owner: str = "side") -> pd.DataFrame:
+    """Each owner's fastest backend for a case, and the step measured with those, or else the fastest backend's."""
+    is_best = rows["backend"] == BEST
+    has_best = is_best.groupby([rows[owner], rows["work"]]).transform("any") if is_best.any() else is_best
+    rows = rows[(is_best | ~has_best) & (rows["backend"] != MODULE)]
+    return fastest(rows, [owner, "layer", "work"], _breaks_a_pair(rows, owner))
 
 
 @dataclass(frozen=True)
@@ -74,8 +92,12 @@ class Total:
 
     @property
     def measured_ms(self) -> float | None:
-        is_timed = self.whole and not math.isnan(self.whole["median_ms"]) and not self.whole["too_low"]
-        return self.whole["median_ms"] if self.whole and is_timed else None
+        return self.whole["honest_ms"] if self.whole and self.whole["honest_ms"] > 0 else None
+
+    @property
+    def ms(self) -> float:
+        """As it was measured, or else as a sum."""
+        return self.measured_ms or self.sum_ms
 
     @cached_property
     def misfit(self) -> str | None:
@@ -101,23 +123,25 @@ class Total:
         left_out, has_failed = self.run.suite.left_out, self.whole and self.whole["status"] in FAILED
         return self.is_whole and not (left_out and left_out.products) and not self.misfit and not has_failed
 
-    def rate(self, ms: float | None) -> float | None:
+    def rate(self, ms: float) -> float | None:
         """Its images, tokens or samples a second, if it takes this long."""
         batches = self.cases.loc[[not (op in OPS and OPS[op].stands_alone) for op in self.cases["op"]], "batch"]
-        if not (ms and self.has_a_rate and batches.nunique() == 1):
+        if not (ms > 0 and self.has_a_rate and batches.nunique() == 1):
             return None
-        return float(1e3 * (self.cases["tokens"].dropna() if self.unit == "tokens" else batches).iloc[0] / ms)
+        amounts = self.cases["tokens"].dropna() if self.unit == "tokens" else batches
+        return float(1e3 * amounts.iloc[0] / ms)
 
 
 def totals(table: pd.DataFrame) -> list[Total]:
     """For each step of one run: the best of each case if several kernels ran, and then each kernel's own."""
-    found, run = [], header_of(table)
+    found, run, best = [], header_of(table), at_their_best(table, "device")
     wholes = {(row["step"], row["backend"]): row for row in rows_in(table[table["is_step"]])}
+    wholes |= {(row["step"], BEST): row for row in rows_in(best[best["is_step"]])}
     for step, cases in table[table["in_step"]].groupby("step", sort=False):
         own = {str(name): rows for name, rows in cases.groupby("implementation", sort=False)}
         ran = {name: rows for name, rows in own.items() if rows["median_ms"].notna().any()}
-        lineups = ({BEST: fastest(cases)} if len(ran) > 1 else ran) | own
-        found += [Total(name, str(step), run, rows, wholes.get((step, name))) for name, rows in lineups.items()]
+        first = {BEST: best[best["in_step"] & (best["step"] == step)]} if len(ran) > 1 else ran
+        found += [Total(name, str(step), run, rows, wholes.get((step, name))) for name, rows in (first | own).items()]
     return found
 
 

@@ -10,25 +10,27 @@ Besides the fields of a case and of its run, a row has:
     step            which of the run's steps it is part of, where dtypes or batches are swept; else empty
     in_step         it is no aside, and no bucket, density or swept size of a layer
     weight          how often it counts in that step's sum
-    too_low         some of its work escaped the clock
+    count           the same, for rows outside the step too
+    too_low         some of its work escaped the clock; a step's too if that of one of its cases did
+    honest_ms       its median, unless that is too low
     disturbed       its device was shared, or its samples are too far apart to say much
     usable          it has a time, which is neither
 """
 
 import json
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from operator import attrgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pandas as pd
 
 from gpubench.files import digest
-from gpubench.results.format import JOINT, CaseResult, Check, Remeasurement, Run, StepResult
+from gpubench.results.format import BEST, JOINT, CaseResult, Check, Remeasurement, Run, StepResult
 from gpubench.results.roofline import is_too_low
 from gpubench.results.skimming import each_run, parsed
 from gpubench.results.store import Source
@@ -46,9 +48,10 @@ _STEADY = [
 ]  # fmt: skip
 _CHECKED = ["bound", "exact", "inexact", "metrics"]
 _steady, _checked, _UNCHECKED = attrgetter(*_STEADY), attrgetter(*_CHECKED), Check(error=None, bound=math.nan)
+# What it has of its own.
 _NUMBERS = ["kind", "median_ms", "spread", "uncertainty", "samples", "gain", "energy_j", "error", "too_low", "count"]
-_identity = msgspec.msgpack.Encoder(enc_hook=repr).encode
 _OBJECTS = ["step", "contents", "conditions", "examination", "again"]
+_identity = msgspec.msgpack.Encoder(enc_hook=repr).encode
 
 
 def step_names(layers: Sequence[str], dtypes: Sequence[str], batches: Sequence[int]) -> Callable[[str, int], str]:
@@ -88,6 +91,12 @@ def _kind(case: CaseResult) -> Row:
     }
 
 
+class _RunRows(NamedTuple):
+    facts: Row
+    numbers: np.ndarray  # with the columns `_NUMBERS`
+    objects: np.ndarray  # with `_OBJECTS`
+
+
 class _Reader:
     def __init__(self) -> None:
         self._known: dict[bytes, tuple[int, CaseResult]] = {}
@@ -102,25 +111,29 @@ class _Reader:
             self.kinds.append(_kind(whole))
         return self._known[identity]
 
-    def rows(self, run: Run) -> tuple[Row, np.ndarray, np.ndarray]:
-        """The run's facts; and the `_NUMBERS` and the `_OBJECTS` of each case, and then of each step."""
+    def rows(self, run: Run) -> _RunRows:
+        """A row for each case, and then for each step."""
         step_of = step_names(*([*map(attrgetter(name), run.cases)] for name in ("layer", "dtype", "batch")))
         cases = [*run.cases, *(_as_case(step, run.suite.name) for step in run.steps)]
-        numbers, objects, in_steps = list[Any](), list[Any](), dict[tuple[str, str, str], tuple[str, int]]()
+        numbers, objects = list[Any](), list[Any]()
+        parts: dict[str, dict[tuple[str, str], tuple[str, int]]] = defaultdict(dict)  # each step's work and repeats
         for case, count in zip(cases, _counts(cases), strict=True):
-            (kind, like), step, contents = self._kind_of(case), step_of(case.dtype, case.batch), None
+            (kind, like), step = self._kind_of(case), step_of(case.dtype, case.batch)
+            if run.steps and self.kinds[kind]["in_step"]:
+                parts[step][case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
+            contents = _contents(parts[step].values()) if case.op == STEP else None
             ms = (case.median_ms if case.status == "ok" else None) or math.nan
-            if case.op == STEP:
-                contents = _contents([held for (name, _, _), held in in_steps.items() if name == step])
-            elif run.steps and self.kinds[kind]["in_step"]:
-                in_steps[step, case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
             too_low = is_too_low(like, case.flags, ms, run.ceilings) if case.flags else False
             gain, error = case.baseline and case.baseline.gain, case.check and case.check.error
             spread, uncertainty = scatter(case.samples_ms)
-            numbers += kind, ms, spread, uncertainty, len(case.samples_ms), gain, case.energy_j, error, too_low, count
             again = _again(case.again, like, run) if case.again else ()
+            numbers += kind, ms, spread, uncertainty, len(case.samples_ms), gain, case.energy_j, error, too_low, count
             objects += step, contents, case.conditions, case.examination, again
-        return _facts(run), np.array(numbers, float), np.fromiter(objects, object, len(objects))
+        return _RunRows(
+            _facts(run),
+            np.array(numbers, float).reshape(-1, len(_NUMBERS)),
+            np.fromiter(objects, object, len(objects)).reshape(-1, len(_OBJECTS)),
+        )
 
 
 def _again(again: list[Remeasurement], case: CaseResult, run: Run) -> list[tuple[Remeasurement, bool]]:
@@ -128,7 +141,7 @@ def _again(again: list[Remeasurement], case: CaseResult, run: Run) -> list[tuple
     return [(one, is_too_low(case, one.flags, one.median_ms or 0, run.ceilings)) for one in again]
 
 
-def _contents(held: list[tuple[str, int]]) -> str:
+def _contents(held: Iterable[tuple[str, int]]) -> str:
     """A step's work is that of its cases, so that steps are alike whatever their suites are called, and only then."""
     repeats = Counter[str]()
     for work, repeat in held:
@@ -147,29 +160,29 @@ def _facts(run: Run) -> Row:
 
 def read_table(*sources: Source, skipped: Callable[[str], object] = print) -> pd.DataFrame:
     """The rows of runs, files and folders, from the oldest run on. Copies of one run in a source count once."""
-    reader, found = _Reader(), dict[Any, Any]()
+    reader, found = _Reader(), dict[tuple[Any, ...], _RunRows]()
+    identity = itemgetter("started", "run", "source", "history", "machine", "card")
     for index, source in enumerate(sources):
-        for facts, *rows in each_run(source, reader.rows, skipped):
-            facts["source"] = index
-            found[tuple(facts[name] for name in ("started", "run", "source", "history", "machine", "card"))] = (
-                facts,
-                *rows,
-            )
-    parts = [found.pop(identity) for identity in sorted(found, key=lambda identity: identity[:3])]
+        for one in each_run(source, reader.rows, skipped):
+            one.facts["source"] = index
+            found[identity(one.facts)] = one
     if not reader.kinds:
         return pd.DataFrame()
-    facts_of_runs, numbers, objects = zip(*parts, strict=True)
-    own = pd.DataFrame(np.concatenate(numbers).reshape(-1, len(_NUMBERS)), columns=_NUMBERS, copy=False)
-    own["number"] = np.repeat(np.arange(len(parts)), [len(one) // len(_NUMBERS) for one in numbers])
-    others = pd.DataFrame(
-        np.concatenate(objects).reshape(-1, len(_OBJECTS)), columns=_OBJECTS, dtype=object, copy=False
-    )
-    runs, kinds = _frame(list(facts_of_runs)), _frame(reader.kinds)
+    in_time = [found[key] for key in sorted(found, key=lambda key: key[:3])]
+    return _judged(_joined(in_time, _frame(reader.kinds)))
+
+
+def _joined(each: list[_RunRows], kinds: pd.DataFrame) -> pd.DataFrame:
+    """Sets each row's kind and run beside what it has of its own."""
+    numbers = pd.DataFrame(np.concatenate([one.numbers for one in each]), columns=_NUMBERS, copy=False)
+    numbers["number"] = np.repeat(np.arange(len(each)), [len(one.numbers) for one in each])
+    objects = pd.DataFrame(np.concatenate([one.objects for one in each]), columns=_OBJECTS, dtype=object, copy=False)
+    runs = _frame([one.facts for one in each])
     runs["started"] = pd.to_datetime(runs["started"], utc=True)
     kinds = kinds.assign(**{flag: [flag in flags for flags in kinds["flags"]] for flag in ("shared", "noisy", JOINT)})
-    taken = kinds.take(own.pop("kind").to_numpy(int)), runs.take(own["number"].to_numpy())
-    table = pd.concat([*(part.reset_index(drop=True) for part in taken), own, others], axis=1)
-    return _judged(table.astype({"samples": int, "count": int, "too_low": bool}))
+    taken = kinds.take(numbers.pop("kind").to_numpy(int)), runs.take(numbers["number"].to_numpy())
+    table = pd.concat([*(part.reset_index(drop=True) for part in taken), numbers, objects], axis=1)
+    return table.astype({"samples": int, "count": int, "too_low": bool})
 
 
 def _frame(rows: list[Row]) -> pd.DataFrame:
@@ -181,27 +194,37 @@ def _frame(rows: list[Row]) -> pd.DataFrame:
     return frame.astype(plain | dict.fromkeys(figures, float))
 
 
+def _steps_that_escape(table: pd.DataFrame) -> list[int]:
+    """The measured steps that ran a case whose work escapes the clock, which their own timing need not have seen."""
+    place = ["number", "step", "implementation"]
+    cases = table.loc[table["in_step"] & table["median_ms"].notna(), [*place, "work", "too_low"]]
+    is_unavoidable = cases.groupby(["number", "work"])["too_low"].transform("all")
+    escaping = pd.concat([cases[cases["too_low"]], cases[is_unavoidable].assign(implementation=BEST)])
+    return list(table.loc[table["is_step"], place].reset_index().merge(escaping, on=place)["index"].unique())
+
+
 def _judged(table: pd.DataFrame) -> pd.DataFrame:
     """Adds each row's weight, and what its flags and samples make of its time."""
+    table["weight"] = table["count"].where(table["in_step"], 0)
+    table["is_step"] = (contents := table.pop("contents")).notna()
+    table["work"] = table["work"].mask(table["is_step"], contents)
+    if table["too_low"].any() and table["is_step"].any():
+        table.loc[_steps_that_escape(table), "too_low"] = True
     limit = table["device_kind"].map(NOISY).astype(float)
     is_wild, is_flagged = table["spread"] > WILD * limit, table.pop("noisy")
     unflagged = is_wild & ~is_flagged  # by an earlier version
     table["flags"] = table["flags"].mask(unflagged, table.loc[unflagged, "flags"].map(lambda flags: [*flags, "noisy"]))
     # Milder noise is weighed by the interval that it widens, as long as the samples show it.
     table["disturbed"] = table.pop("shared") | is_wild | (is_flagged & ~(table["uncertainty"] > limit))
-    table["usable"] = table["median_ms"].notna() & ~table["too_low"] & ~table["disturbed"]
-    table["weight"] = table["count"].where(table["in_step"], 0)
-    table["is_step"] = (contents := table.pop("contents")).notna()
-    table["work"] = table["work"].mask(table["is_step"], contents)
+    table["honest_ms"] = table["median_ms"].mask(table["too_low"])
+    table["usable"] = table["honest_ms"].notna() & ~table["disturbed"]
     return table
 
 
 def rows_in(table: pd.DataFrame) -> list[Row]:
-    columns = list(table.columns)
-    return [
-        dict(zip(columns, values, strict=True))
-        for values in zip(*(table[name].tolist() for name in columns), strict=True)
-    ]
+    names = list(table.columns)
+    columns = (table[name].tolist() for name in names)
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def header_of(table: pd.DataFrame) -> Run:

@@ -67,16 +67,20 @@ class Night:
                 self._say(f"error: {name or suite} was not judged: {error}")
                 self._pages.append(_unjudged(name or suite, error))
                 lost.append(Cell(f"{name or suite} was not judged tonight: {error}", "bad"))
+        self._write_reports(outcomes, lost)
+        codes = [page.exit_code for page in self._pages] + [MachineError.exit_code] * bool(self._unwritten)
+        return 1 if 1 in codes else max(codes)
+
+    def _write_reports(self, outcomes: Mapping[str, Run | GpubenchError], lost: list[Cell]) -> None:
         for report in _VERDICTS:
             self._write(_joined(self._pages), report)
         for (name, outcome), page in zip(outcomes.items(), self._pages, strict=True):
             ending = f"-{slug(name)}" if len(outcomes) > 1 else ""
-            self._write(run_page(outcome) if isinstance(outcome, Run) else page, f"run{ending}.html")
-            if isinstance(outcome, Run):
-                self._write(run_page(outcome), f"benchmark{ending}.json", "github-benchmark")
+            if isinstance(outcome, Run) and outcome.cases:
+                page = run_page(outcome)
+                self._write(page, f"benchmark{ending}.json", "github-benchmark")
+            self._write(page, f"run{ending}.html")
         self._write(self._index(lost), "index.html")
-        codes = [page.exit_code for page in self._pages] + [MachineError.exit_code] * bool(self._unwritten)
-        return 1 if 1 in codes else max(codes)
 
     def _withdraw(self, reports: list[Path], notice: Page) -> None:
         """Last night's reports must not stand for tonight, however tonight ends."""
@@ -102,7 +106,7 @@ class Night:
 
     def _index(self, lost: list[Cell]) -> Page:
         table = read_table(self._history, skipped=_said_already) if self._history.is_dir() else pd.DataFrame()
-        if table.empty or table["median_ms"].isna().all():
+        if table.empty or table["honest_ms"].isna().all():
             return _joined(self._pages)
         page = history_page(*trends(table, read_acceptances(self._history, _said_already), LEAST_CHANGE))
         page.blocks[:0] = lost

@@ -148,7 +148,7 @@ def test_a_module_runs_beside_the_sum_of_its_layers(cli):
     run = read_run("r.json")
     *layers, step = run.steps
     assert [(one.backend, one.status) for one in layers] == [("best", "ok"), ("torch", "ok")]
-    assert (step.backend, step.status) == ("module", "ok") and "tokens/s" in shown and "over sum" in shown
+    assert (step.backend, step.status) == ("module", "ok") and "tokens/s" in shown and "sum ms" in shown
     assert step.parts_ms == pytest.approx(sum(case.median_ms for case in run.cases if case.backend == "torch"))
     assert {case.pass_ for case in run.cases} == {"forward", "gradient"}
 
