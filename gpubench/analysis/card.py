@@ -130,6 +130,10 @@ def _has_slow_clock(seen: Conditions) -> bool:
     return bool(seen.clock_mhz and seen.clock_mhz < _SLOW_CLOCK * (seen.max_clock_mhz or 0))
 
 
+def _has_lasted(seen: Conditions) -> bool:
+    return (seen.polls or 0) > 1 or _has_slow_clock(seen) or (seen.temperature_c or 0) >= _HOT_C
+
+
 def why_slow(case: Probed) -> str:
     """Names what held back a probe that ran on the card: heat, a power limit or a low clock."""
     seen, default_w = case.conditions or Conditions(), card_of(case).default_power_limit_w
@@ -151,14 +155,7 @@ def throttling(cases: list[Probed]) -> Vital:
     if not seen:
         return Vital("throttling", "", "not run", cause=_UNREPORTED)
     suspects = [(case, one) for case, one in seen if _harms(one)]
-    harmed = [
-        case
-        for case, one in suspects
-        if (one.polls or 0) > 1
-        or len(suspects) >= _RECURRING
-        or _has_slow_clock(one)
-        or (one.temperature_c or 0) >= _HOT_C
-    ]
+    harmed = [case for case, one in suspects if len(suspects) >= _RECURRING or _has_lasted(one)]
     reasons = dict.fromkeys(
         reason if harmed or reason == _HARMLESS_THROTTLE else f"{reason} for a moment"
         for _, one in seen

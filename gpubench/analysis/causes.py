@@ -34,9 +34,8 @@ def _of_the_grid(case: Row) -> list[Cause]:
             causes.append(Cause("a part-filled last wave", evidence, "a tile or batch that makes whole waves"))
     if usage.occupancy < _LOW_OCCUPANCY:
         evidence = f"{usage.occupancy:.0%}, with {usage.registers} registers and {usage.shared_bytes:,} shared bytes"
-        causes.append(
-            Cause("low occupancy", evidence, "a smaller tile or fewer stages, so that more warps hide latency")
-        )
+        advice = "a smaller tile or fewer stages, so that more warps hide latency"
+        causes.append(Cause("low occupancy", evidence, advice))
     return causes
 
 
@@ -49,18 +48,17 @@ def causes_of(case: Row) -> list[Cause]:
         return [Cause("launch overhead", evidence, "a larger batch, fusing it with a neighbour, or --step")]
     if disturbed := [flag for flag in ("shared", "throttled") if flag in case["flags"] and share < _AT_THE_ROOF / 2]:
         return [Cause(f"a {disturbed[0]} device", f"{share:.0%} of the roofline", "running it again undisturbed")]
-    moving = Cause(
-        "memory bandwidth", f"{share:.0%} of the copy rate", "a narrower dtype, or fusing it with a neighbour"
-    )
+    if share >= _AT_THE_ROOF and limit == "memory":
+        advice = "a narrower dtype, or fusing it with a neighbour"
+        return [Cause("memory bandwidth", f"{share:.0%} of the copy rate", advice)]
     if share >= _AT_THE_ROOF:
         advice = "a narrower dtype; tuning has little left to give"
-        return [moving if limit == "memory" else Cause("arithmetic", f"{share:.0%} of the measured peak", advice)]
+        return [Cause("arithmetic", f"{share:.0%} of the measured peak", advice)]
     causes = _of_the_grid(case)
     if case["tile_fill"] < _WASTEFUL:
         evidence = f"{1 - case['tile_fill']:.0%} of its tiles' area is padding"
-        causes.insert(
-            0, Cause("tile padding", evidence, "a tile that divides the shape, or sizes that are multiples of 16")
-        )
+        advice = "a tile that divides the shape, or sizes that are multiples of 16"
+        causes.insert(0, Cause("tile padding", evidence, advice))
     if causes:
         return causes
     ceiling = "copy rate" if limit == "memory" else "measured peak"

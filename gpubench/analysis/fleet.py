@@ -79,9 +79,8 @@ def _standings(timed: pd.DataFrame, names: list[str], threshold: float) -> pd.Da
 
 def _causes(readings: pd.DataFrame, side: str) -> list[str]:
     own, usual = readings.loc[side], readings.drop(side).median()
-    return [
-        text.format(own[one], usual[one]) for one, (is_odd, text) in _READINGS.items() if is_odd(own[one], usual[one])
-    ]
+    odd = {name: text for name, (is_odd, text) in _READINGS.items() if is_odd(own[name], usual[name])}
+    return [text.format(own[name], usual[name]) for name, text in odd.items()]
 
 
 def _among_siblings(cases: pd.DataFrame, threshold: float) -> pd.DataFrame:
@@ -96,7 +95,8 @@ def _among_siblings(cases: pd.DataFrame, threshold: float) -> pd.DataFrame:
         found = calm.where(is_settled, found, axis=0)
     each = {name: [getattr(one, name, None) for one in cases["conditions"]] for name in _READINGS}
     readings = pd.DataFrame(each, cases["side"], dtype=float).groupby("side").median()
-    return found.assign(causes=[_causes(readings, side) if "slow" in found["verdict"][side] else [] for side in names])
+    causes = {side: _causes(readings, side) if "slow" in found["verdict"][side] else [] for side in names}
+    return found.assign(causes=pd.Series(causes, dtype=object))
 
 
 def _typical(sums: pd.DataFrame, cards: pd.DataFrame) -> pd.DataFrame:

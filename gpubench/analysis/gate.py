@@ -51,15 +51,12 @@ def gate(
     # A change in the method of timing can be a regression itself, so it starts no new history.
     key = itemgetter("job", "work", "flush")
     series = {key(rows.iloc[0]): rows for _, rows in earlier.groupby("series")}
-    cases, no_runs = rows_in(tonight.drop_duplicates(["job", "flush"])), earlier.head(0)
+    rows, no_runs = rows_in(tonight.drop_duplicates(["job", "flush"])), earlier.head(0)
+    cases = [(row, series.get(key(row), no_runs), accepted.get((row["job"], row["flush"]))) for row in rows]
 
     def findings(spike_share: float) -> list[Row]:
         rule = {"threshold": threshold, "cases": len(cases), "spike_share": spike_share, "floor_ms": FLOOR_MS}
-        return [
-            _unjudged(row)
-            | _finding(row, series.get(key(row), no_runs), accepted.get((row["job"], row["flush"])), rule)
-            for row in cases
-        ]
+        return [_unjudged(row) | _finding(row, past, since, rule) for row, past, since in cases]
 
     found = findings(0.0)
     shares = [one["spike_share"] for one in found if not math.isnan(one["limit"])]
@@ -166,7 +163,7 @@ def _vanished(tonight: pd.DataFrame, earlier: pd.DataFrame, accepted: _AcceptedT
     missed = seen[~seen["job"].isin(tonight.loc[~is_skipped, "job"]) & ~(seen["is_step"] & seen["suite"].isin(former))]
     missed = missed[missed["job"].duplicated(keep=False) | (missed["number"] == latest)]
     removed = {job: when for (job, _), (when, ms) in accepted.items() if ms is None}
-    findings = []
+    findings: list[Row] = []
     for row in rows_in(missed.drop_duplicates("job", keep="last")):
         now = f"now skipped: {skipped[row['job']]}" if row["job"] in skipped else "not in this run"
         where = f" in '{row['suite']}', which seems to have been renamed" * (row["suite"] != suite)

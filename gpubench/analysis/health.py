@@ -82,9 +82,8 @@ def _product(run: Run, case: Probed, name: str, ms: float, is_whole: bool) -> Vi
     expected = _span(peak / 1e3, shares, "TFLOP/s") if shares else f"up to {rate_text(peak)}"
     least = peak * (shares or min(HEALTHY_PRODUCTS.values()))[0]
     verdict, cause = _judged(case, rate, least, why_slow(case), _FAULT if shares else _UNRANGED_FAULT)
-    return Vital(
-        name, rate_text(rate), verdict if shares or verdict != "ok" else "measured", expected, cause, rate, rate / peak
-    )
+    verdict = "measured" if verdict == "ok" and not shares else verdict
+    return Vital(name, rate_text(rate), verdict, expected, cause, rate, rate / peak)
 
 
 def _sustained(run: Run, case: Probed, is_whole: bool) -> Iterator[Vital]:
@@ -100,13 +99,10 @@ def _sustained(run: Run, case: Probed, is_whole: bool) -> Iterator[Vital]:
 
 def _measurements(run: Run, case: Probed, link: Link, is_whole: bool) -> Iterator[Vital]:
     name = f"{case.layer} {case.dtype}" if case.is_product else case.layer
-    if case.status != "ok":
-        yield Vital(
-            name,
-            case.status if case.status in FAILED else "",
-            "fault" if case.status in FAILED else "not run",
-            cause=case.reason or "",
-        )
+    if case.status in FAILED:
+        yield Vital(name, case.status, "fault", cause=case.reason or "")
+    elif case.status != "ok":
+        yield Vital(name, "", "not run", cause=case.reason or "")
     elif case.op == "memory_test":
         tested = case.examination.figures.get("tested_bytes", 0) if case.examination else 0
         yield Vital("memory patterns", f"{size_text(tested)} with no error", "ok")
@@ -137,6 +133,6 @@ def vitals_of(table: pd.DataFrame) -> list[Vital]:
     vitals = [vital for case in cases for vital in _measurements(run, case, link, is_whole)]
     if run.device.kind == "cuda":
         vitals += [link.vital, *memory_records(cases), throttling(cases)]
-    return vitals + [Vital("the run", "incomplete", "fault", cause="it stopped before its last check")] * (
-        not run.complete
-    )
+    if not run.complete:
+        vitals.append(Vital("the run", "incomplete", "fault", cause="it stopped before its last check"))
+    return vitals

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import pandas as pd
 
@@ -29,9 +30,8 @@ def trends(
         for run in rows_in(runs)
     ]
     findings = pd.concat(found, ignore_index=True).drop_duplicates(["history", "job"], keep="last")
-    states = {
-        (row["history"], row["job"]): {"gate": row["verdict"], "flags": row["flags"]} for row in rows_in(findings)
-    }
+    standings = findings.rename(columns={"verdict": "gate"}).set_index(["history", "job"])[["gate", "flags"]]
+    states: Any = standings.to_dict("index")
     records = [
         _trend(rows, acceptances, least_change) | states.get((history, rows["job"].iloc[0]), {"gate": ""})
         for (history, _), rows in series_rows(table).assign(own=table["own"]).groupby(["own", "series"], sort=False)
@@ -74,10 +74,7 @@ def _trend(series: pd.DataFrame, acceptances: Sequence[Acceptance], least_change
     whose = {"machine": label, "history": last["own"], "device_kind": last["device_kind"]}
     level_ms = statistics.median(times[edges[-2] :][-_PRESENT_RUNS:])
     figures = {"runs": len(times), "last": last["started"], "level_ms": level_ms, "changes": changes}
-    standing = {
-        "latest_ms": last["median_ms"],
-        "flags": last["flags"],
-        "accepted": _reason(accepted, series, 0, len(times)),
-    }
+    standing = {"latest_ms": last["median_ms"], "flags": last["flags"]}
+    standing["accepted"] = _reason(accepted, series, 0, len(times))
     drawn = {"dates": series["started"].array, "times_ms": times}
     return {name: last[name] for name in _NAMING} | whose | figures | standing | drawn

@@ -1,6 +1,5 @@
 """The page for `ab`."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -8,9 +7,11 @@ import pandas as pd
 
 from gpubench.devices import DeviceInfo
 from gpubench.errors import MachineError
-from gpubench.report.page import Cell, Page, Table, change, number
+from gpubench.report.cautions import few, flag_notes, verdict_cell
+from gpubench.report.figures import change, number
+from gpubench.report.page import Cell, Page, Table
 from gpubench.report.ruling import FAILING, Finding, ruling
-from gpubench.report.wording import case_names, few, flag_notes, full_name, verdict_cell
+from gpubench.report.wording import case_names, full_name, tally
 from gpubench.results.table import Row
 
 _CAPTION = "The change is in time. Its 99% interval is over pairs of fresh workers, which took turns."
@@ -28,9 +29,8 @@ def ab_page(
     """No case may have a verdict in `required`. If `is_waived`, the user has allowed that none was compared."""
     frame, findings, notes, flags = pd.DataFrame(rows), [], [], []
     table = Table("", ["case", ">base ms", ">ms", ">change", ">interval", "verdict"], [])
-    for name, row in sorted(
-        zip(case_names(frame), rows, strict=True), key=lambda one: one[1]["verdict"] not in FAILING
-    ):
+    named = zip(case_names(frame), rows, strict=True)
+    for name, row in sorted(named, key=lambda pair: pair[1]["verdict"] not in FAILING):
         found, ratio, raised = row["verdict"], row["ratio"], [*row["base_flags"], *row["flags"]]
         interval = f"{row['low'] - 1:+.1%} to {row['high'] - 1:+.1%}" if ratio else ""
         detail = "; ".join([row["reason"] or f"{ratio - 1:+.1%} ({interval})", *dict.fromkeys(raised), *doubts])
@@ -42,8 +42,8 @@ def ab_page(
         notes += [Cell(f"{name}: {note}", "warn") for note in row["notes"] if not row["reason"]]
         flags.append(raised)
     decided = ruling(findings, 0 if is_waived else MachineError.exit_code, required)
-    counts = Counter(row["verdict"] for row in rows)
-    lacking = " ".join(f"--allow {found}" for found in counts if found in required and found != "unclear")
+    verdicts = [row["verdict"] for row in rows]
+    lacking = " ".join(f"--allow {one}" for one in dict.fromkeys(verdicts) if one in required and one != "unclear")
     blocks: list[Table | Cell] = [
         decided.headline,
         Cell(f"{'CPU' if device.kind == 'cpu' else 'GPU'}: {device.name}", "dim"),
@@ -53,5 +53,5 @@ def ab_page(
         *flag_notes(flags),
         *[Cell(f"If that is intended, add {lacking}.", "dim")] * bool(lacking and not doubts),
     ]
-    title = f"{suite} against {base}: {', '.join(f'{count} {found}' for found, count in counts.items())}"
+    title = f"{suite} against {base}: {tally(verdicts)}"
     return Page(title, frame, blocks, outcomes=decided.outcomes, exit_code=decided.exit_code)

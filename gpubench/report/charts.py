@@ -45,13 +45,8 @@ def _layout(x: str, y: str, xaxis: Any = None, yaxis: Any = None, **more: Any) -
 def _rows_of(names: Iterable[object]) -> tuple[dict[str, Any], int]:
     """An axis with a row for each name, from the top down, and the height of its chart."""
     rows = _text(names)
-    axis = {
-        "type": "category",
-        "categoryarray": rows,
-        "range": [len(rows) - 0.5, -0.5],
-        "dtick": 1,
-        "ticklabelstandoff": 6,
-    }
+    top_down = [len(rows) - 0.5, -0.5]
+    axis = {"type": "category", "categoryarray": rows, "range": top_down, "dtick": 1, "ticklabelstandoff": 6}
     return axis, _MARGIN_PIXELS + _ROW_PIXELS * max(len(rows), 3)
 
 
@@ -89,9 +84,8 @@ def ranking(title: str, unit: str, groups: Mapping[str, pd.Series], suffix: str 
             bars = _bars(name, order, map(values.__getitem__, order), _BLUE)
             bars |= {"text": [figure_text(values[key]) + suffix for key in order], "textposition": "outside"}
             axis, height = _rows_of(order)
-            found.append(
-                Chart(f"{title}: {name}" if name else title, [bars], _layout(unit, "", scale, axis), height=height)
-            )
+            layout = _layout(unit, "", scale, axis)
+            found.append(Chart(f"{title}: {name}" if name else title, [bars], layout, height=height))
     return found
 
 
@@ -102,9 +96,8 @@ def scatter(kinds: Mapping[str, pd.Series]) -> list[Chart]:
         names = excess.dropna().sort_values().index
         points = {"x": list(range(1, len(names) + 1)), "y": excess[names].tolist(), "text": _text(names)}
         traces.append({"mode": "markers", "name": _label(kind), "hovertemplate": "%{text}: %{y:+.1%}"} | points)
-    layout = _layout(
-        "devices, from the fastest", "time over the median", None, {"tickformat": "+.1~%"}, showlegend=True
-    )
+    percents = {"tickformat": "+.1~%"}
+    layout = _layout("devices, from the fastest", "time over the median", None, percents, showlegend=True)
     return [Chart("Like devices", traces, layout)] if traces else []
 
 
@@ -236,17 +229,15 @@ def trend_line(case: Row) -> Chart:
     dates, changes = list(case["dates"].strftime("%Y-%m-%d %H:%M:%S")), case["changes"]
     line = {"x": dates, "y": case["times_ms"], "mode": "lines+markers" if len(dates) < 100 else "lines"}
     line |= {"marker": {"size": 4}, "hovertemplate": "%{x}<br>%{y:.4r} ms<extra></extra>"}
-    steps = [one["after_ms"] / one["before_ms"] - 1 for one in changes]
-    colours = [_GREY if one["disturbed"] else _RED if one["after_ms"] > one["before_ms"] else _GREEN for one in changes]
-    marks = {
+    texts, colours = [], []
+    for one in changes:
+        step = one["after_ms"] / one["before_ms"] - 1
+        texts.append("<br>".join(_text([f"{step:+.1%} {one['commits'] or one['commit']}", *one["also"]])))
+        colours.append(_GREY if one["disturbed"] else _RED if step > 0 else _GREEN)
+    marks: Row = {
         "x": [one["date"][:19].replace("T", " ") for one in changes],
         "y": [one["after_ms"] for one in changes],
-        "text": [
-            "<br>".join(_text([f"{step:+.1%} {one['commits'] or one['commit']}", *one["also"]]))
-            for step, one in zip(steps, changes, strict=True)
-        ],
-        "mode": "markers",
-        "marker": {"size": 12, "symbol": "diamond", "color": colours},
-        "hovertemplate": "%{x}<br>%{text}<extra></extra>",
     }
+    marks |= {"text": texts, "hovertemplate": "%{x}<br>%{text}<extra></extra>"}
+    marks |= {"mode": "markers", "marker": {"size": 12, "symbol": "diamond", "color": colours}}
     return Chart(case["name"], [line, marks], _layout("", "ms", showlegend=False), f"Trends on {case['history']}")

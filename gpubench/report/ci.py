@@ -1,6 +1,7 @@
 """The formats that CI systems read."""
 
 import json
+from collections import Counter
 from xml.etree import ElementTree
 
 from gpubench.errors import InputError
@@ -16,12 +17,10 @@ def _outcomes(page: Page, format_: str) -> list[CiCase]:
 
 def as_junit(page: Page) -> str:
     outcomes = _outcomes(page, "junit")
-    counts = {
-        "failures": sum(o.state == "failure" for o in outcomes),
-        "skipped": sum(o.state == "skipped" for o in outcomes),
-    }
+    states = Counter(outcome.state for outcome in outcomes)
+    counts = {"failures": states["failure"], "skipped": states["skipped"], "tests": len(outcomes), "errors": 0}
     root = ElementTree.Element("testsuites")
-    totals = {name: str(count) for name, count in (counts | {"tests": len(outcomes), "errors": 0}).items()}
+    totals = {name: str(count) for name, count in counts.items()}
     suite = ElementTree.SubElement(root, "testsuite", totals, name=printable(page.title))
     for outcome in outcomes:
         names = {"classname": printable(outcome.group), "name": printable(outcome.name)}

@@ -12,37 +12,15 @@ from gpubench.analysis.totals import Totals
 from gpubench.analysis.worth import WORTH
 from gpubench.errors import InputError
 from gpubench.report import charts
+from gpubench.report.cautions import doubt_legend, few, flag_notes, imported_notes, peak_warnings, verdict_cell
 from gpubench.report.compare_totals import conclusion, totals_of, totals_table
-from gpubench.report.page import (
-    LEAST_ROWS,
-    Cell,
-    Chart,
-    Page,
-    Table,
-    doubted,
-    first_rows_first,
-    is_missing,
-    number,
-    ratio,
-    rows_each,
-)
+from gpubench.report.figures import doubted, is_missing, number, ratio
+from gpubench.report.page import LEAST_ROWS, Cell, Chart, Page, Table, first_rows_first, rows_each
 from gpubench.report.ruling import Finding, Ruling, ruling, unfinished
 from gpubench.report.shapes import shape_legend, shape_text
 from gpubench.report.steps import by_kernel, left_out_notes
 from gpubench.report.sweeps import Sweep, sweeps_of
-from gpubench.report.wording import (
-    case_names,
-    doubt_legend,
-    few,
-    flag_notes,
-    full_name,
-    implementation,
-    imported_notes,
-    peak_warnings,
-    short_pass,
-    tally,
-    verdict_cell,
-)
+from gpubench.report.wording import case_names, full_name, implementation, short_pass, tally
 from gpubench.report.worth import worth_charts
 from gpubench.results import FAILED
 from gpubench.results.format import BEST, MODULE

@@ -7,7 +7,8 @@ import pandas as pd
 from gpubench.analysis.comparison import evidence_of
 from gpubench.analysis.totals import Totals, measured, summed
 from gpubench.analysis.verdict import Evidence, verdict
-from gpubench.report.page import Cell, Table, doubted, number, ratio
+from gpubench.report.figures import doubted, number, ratio
+from gpubench.report.page import Cell, Table
 from gpubench.report.wording import joined, time_text
 from gpubench.report.worth import WORTH_HEADERS, money_conclusion, worth_cells, worth_legend
 from gpubench.results.format import BEST

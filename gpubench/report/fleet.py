@@ -10,30 +10,12 @@ from gpubench.analysis.fleet import OUTLYING
 from gpubench.analysis.totals import Totals
 from gpubench.analysis.worth import WORTH
 from gpubench.report import charts
-from gpubench.report.page import (
-    LEAST_ROWS,
-    Cell,
-    Chart,
-    Page,
-    Table,
-    change,
-    doubted,
-    first_rows_first,
-    is_missing,
-    number,
-    ratio,
-)
+from gpubench.report.cautions import doubt_legend, flag_words, imported_notes, peak_warnings
+from gpubench.report.figures import change, doubted, is_missing, number, ratio
+from gpubench.report.page import LEAST_ROWS, Cell, Chart, Page, Table, first_rows_first
 from gpubench.report.steps import left_out_notes
 from gpubench.report.sweeps import sweeps_of
-from gpubench.report.wording import (
-    doubt_legend,
-    flag_words,
-    imported_notes,
-    joined,
-    peak_warnings,
-    short_pass,
-    time_text,
-)
+from gpubench.report.wording import joined, short_pass, time_text
 from gpubench.report.worth import WORTH_HEADERS, bars_of, money_conclusion, worth_cells, worth_charts, worth_legend
 from gpubench.results.steps import at_their_best
 from gpubench.results.table import Row, rows_in
@@ -59,17 +41,12 @@ def outlier_blocks(cards: pd.DataFrame) -> list[Table | Cell]:
     siblings = _siblings(cards)
     if (outliers := siblings[siblings["verdict"].isin(OUTLYING)]).empty:
         return [Cell("No outlier among like devices.", "good")] * bool((siblings["verdict"] == "typical").any())
-    rows: list[list[Cell | str]] = [
-        [
-            card["side"],
-            card["kind"] if cards["kind"].nunique() > 1 else "",
-            change(card["relative"], "strong"),
-            _worst_case(card),
-            Cell(joined(card["verdict"], *flag_words(card["flags"])), "bad" if "slow" in card["verdict"] else "warn"),
-            ", ".join(card["causes"]),
-        ]
-        for card in rows_in(outliers.reset_index())
-    ]
+    rows: list[list[Cell | str]] = []
+    for card in rows_in(outliers.reset_index()):
+        naming = card["side"], card["kind"] if cards["kind"].nunique() > 1 else ""
+        words = joined(card["verdict"], *flag_words(card["flags"]))
+        found = Cell(words, "bad" if "slow" in card["verdict"] else "warn")
+        rows.append([*naming, change(card["relative"], "strong"), _worst_case(card), found, joined(*card["causes"])])
     headers = ["outlier", "device", ">time", "worst case", "verdict", "likely cause"]
     caption = "Each is set against a typical device of its name."
     return [Table("outliers among like devices", headers, rows, caption, outliers["relative"].tolist(), LEAST_ROWS)]
@@ -78,25 +55,18 @@ def outlier_blocks(cards: pd.DataFrame) -> list[Table | Cell]:
 def _places(ranking: Totals) -> list[Row]:
     """Its kinds of device, the fastest first."""
     kinds = ranking.sides.sort_values("median_ms", kind="stable")
-    names = [
-        kind + " (CPU)" * (run.device.kind == "cpu") for kind, run in zip(kinds.index, kinds["header"], strict=True)
-    ]
+    names = [f"{kind} (CPU)" if run.device.kind == "cpu" else str(kind) for kind, run in kinds["header"].items()]
     return rows_in(kinds.assign(name=names, is_base=kinds.index.isin(ranking.sides.index[:1])))
 
 
 def _table(ranking: Totals, is_last: bool) -> Table:
     is_race, is_base_disturbed = len(ranking.sides) > 1, ranking.sides["disturbed"].head(1).any()
-    rows: list[list[Cell | str]] = [
-        [
-            place["name"],
-            str(place["count"]) * (place["count"] > 1),
-            number(place["median_ms"], tone="strong"),
-            *(number(place[end] if place["count"] > 1 else None) for end in ("least", "most")),
-            doubted(ratio(place["speedup"] if is_race else None, "strong"), place["disturbed"] or is_base_disturbed),
-            *worth_cells(place),
-        ]
-        for place in _places(ranking)
-    ]
+    rows: list[list[Cell | str]] = []
+    for place in _places(ranking):
+        count, ms = str(place["count"]) if place["count"] > 1 else "", number(place["median_ms"], tone="strong")
+        ends = (number(place[end] if count else None) for end in ("least", "most"))
+        speed = doubted(ratio(place["speedup"] if is_race else None, "strong"), place["disturbed"] or is_base_disturbed)
+        rows.append([place["name"], count, ms, *ends, speed, *worth_cells(place)])
     unshared = ranking.of - ranking.cases
     title = f"{ranking.title}: {counted(ranking.cases, 'case')} in common"
     title += f", leaving out {unshared:,} that only some have" * bool(unshared)
@@ -114,10 +84,10 @@ def _lead(ranking: Totals, leader: str | None = None) -> str:
         return f"{best['name']} is too noisy to set against {rival['name']} in {ranking.title}"
     if (speedup := rival["median_ms"] / best["median_ms"]) <= 1 + THRESHOLD:
         return f"{best['name']} is about as fast as {rival['name']} in {ranking.title}"
-    subject = (
-        f"in {ranking.title} too" if best["name"] == leader else f"{best['name']} is the fastest in {ranking.title}"
-    )
-    return f"{subject}, {speedup:.2f}x as fast as {rival['name']}"
+    lead = f"{speedup:.2f}x as fast as {rival['name']}"
+    if best["name"] == leader:
+        return f"in {ranking.title} too, {lead}"
+    return f"{best['name']} is the fastest in {ranking.title}, {lead}"
 
 
 def _conclusion(cards: pd.DataFrame, rankings: list[Totals]) -> Cell:
@@ -159,14 +129,12 @@ def _records(cards: pd.DataFrame, rankings: Sequence[tuple[Totals, pd.Series]]) 
         row |= {"worst_case": _worst_case(card), "device_speedup": math.nan}
         row |= {column: card[column] for column in ("failed", "complete", "flags")}
         row |= {"left_out": str(run.suite.left_out or ""), "causes": card["causes"]}
-        yield from [
-            row
-            | {"step_ms": sums.get(name, math.nan), "device_speedup": place["speedup"]}
-            | {"dtype": ranking.title, "cases": ranking.cases}
-            | {column: place[column] for column in WORTH}
-            for ranking, places, sums in kinds
-            if (place := places.get(card["kind"]))
-        ] or [row]
+        ranked = [(ranking, places[card["kind"]], sums) for ranking, places, sums in kinds if card["kind"] in places]
+        for ranking, place, sums in ranked:
+            times = {"step_ms": sums.get(name, math.nan), "device_speedup": place["speedup"]}
+            yield row | times | {"dtype": ranking.title, "cases": ranking.cases} | {one: place[one] for one in WORTH}
+        if not ranked:
+            yield row
 
 
 def fleet_page(sides: pd.DataFrame, cards: pd.DataFrame, found: Sequence[tuple[Totals, pd.Series]]) -> Page:

@@ -10,10 +10,12 @@ import pandas as pd
 
 from gpubench.analysis.judgement import LEAST_HISTORY
 from gpubench.errors import MachineError
-from gpubench.report.page import Cell, Page, Table, Tone, change, number
+from gpubench.report.cautions import few, preamble, verdict_cell
+from gpubench.report.figures import change, number
+from gpubench.report.page import Cell, Page, Table, Tone
 from gpubench.report.ruling import FAILING, Finding, Ruling, ruling, tone_of, unfinished
 from gpubench.report.steps import left_out_notes
-from gpubench.report.wording import case_names, few, full_name, preamble, tally, verdict_cell
+from gpubench.report.wording import case_names, full_name, tally
 from gpubench.results import Run
 from gpubench.results.table import STEP, Row, rows_in
 from gpubench.units import listing
@@ -71,11 +73,8 @@ def _findings_blocks(findings: pd.DataFrame) -> tuple[Table, list[Cell]]:
 
 def gate_page(run: Run, findings: pd.DataFrame, history: Path, warnings: Sequence[str] = ()) -> Page:
     found, (table, reasons) = gate_ruling(run.suite.name, findings, run.complete), _findings_blocks(findings)
-    blocks: list[Table | Cell] = [
-        found.headline,
-        *preamble(run),
-        *(Cell(f"Warning: {one}", "warn") for one in warnings),
-    ]
+    blocks: list[Table | Cell] = [found.headline, *preamble(run)]
+    blocks += [Cell(f"Warning: {warning}", "warn") for warning in warnings]
     blocks += [table, *left_out_notes([run] if (findings["op"] == STEP).any() else []), *reasons]
     blocks.append(Cell(f"{tally(findings['verdict'])}.", "bad" if found.exit_code else "strong"))
     if findings["verdict"].isin(["regression", "vanished"]).any():

@@ -1,6 +1,6 @@
 """The page for the health of one or more devices."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -10,14 +10,17 @@ from gpubench.analysis.card import Vital
 from gpubench.analysis.health import is_healthy, is_whole_card, vitals_of
 from gpubench.devices.datasheets import HEALTHY_PRODUCTS, datasheet
 from gpubench.report import charts
-from gpubench.report.page import LEAST_ROWS, Cell, CiCase, Page, Table, Tone, number, percent
-from gpubench.report.wording import device_text, preamble
+from gpubench.report.cautions import preamble
+from gpubench.report.figures import number, percent
+from gpubench.report.page import LEAST_ROWS, Cell, CiCase, Page, Table, Tone
+from gpubench.report.wording import device_text
 from gpubench.results import Run
 from gpubench.results.format import Sample
 from gpubench.results.table import read_table
 from gpubench.units import counted, listing, rate_text
 
 _TONES: dict[str, Tone] = {"ok": "good", "low": "warn", "fault": "bad", "measured": "dim", "not run": "dim"}
+_GRAVITY = {"fault": 100.0, "low": 1.0}
 _MOST_IN_FULL = 2  # devices
 _MOMENTS = 5
 _THRESHOLDS = (
@@ -68,9 +71,8 @@ def _details(title: str, run: Run, vitals: list[Vital]) -> list[Table | Cell]:
         for one in vitals
         if one.verdict != "not run"
     ]
-    blocks: list[Table | Cell] = [
-        Table(title, ["check", "found", "should be", ">of peak", "verdict"], rows, spare=("of peak",))
-    ]
+    headers = ["check", "found", "should be", ">of peak", "verdict"]
+    blocks: list[Table | Cell] = [Table(title, headers, rows, spare=("of peak",))]
     said: dict[tuple[str, str], list[str]] = {}
     for one in vitals:
         if one.cause and not (run.device.kind == "cpu" and one.verdict == "not run"):
@@ -88,50 +90,48 @@ def _details(title: str, run: Run, vitals: list[Vital]) -> list[Table | Cell]:
     return blocks + ([Table("under load", headers, moments)] if moments else [])
 
 
+def _of_many(runs: Mapping[str, Run], vitals: Mapping[str, list[Vital]], full: bool) -> list[Table | Cell]:
+    """A line for each device, and the details of only the worst."""
+    sick = [name for name in runs if not is_healthy(vitals[name])]
+    text = f"{len(sick)} of {len(runs)} devices {'is' if len(sick) == 1 else 'are'} UNHEALTHY: {listing(sick, 5)}."
+    opening = Cell(text, "bad") if sick else Cell(f"None of the {len(runs)} devices shows a fault.", "lead")
+    weights = {name: sum(_GRAVITY.get(one.verdict, 0) for one in vitals[name]) for name in runs}
+    summary = Table("", ["device", "model", "finding"], [], weights=list(weights.values()), most=2 * LEAST_ROWS)
+    are_alike = len({run.device.name for run in runs.values()}) == 1
+    for name, run in runs.items():
+        finding = Cell(_finding(run, vitals[name]), "bad" if name in sick else "")
+        summary.rows.append([name, "" if are_alike else run.device.name, finding])
+    worst = sorted(filter(weights.get, runs), key=lambda name: -weights[name])[:_MOST_IN_FULL]
+    blocks: list[Table | Cell] = [opening, summary]
+    for name in runs if (shows_all := full or len(runs) <= _MOST_IN_FULL) else worst:
+        blocks += _details(f"{name}: {runs[name].device.name}", runs[name], vitals[name])
+    return blocks if shows_all else [*blocks, Cell("--full shows every device's checks.", "dim")]
+
+
+def _outcomes(name: str, run: Run, vitals: list[Vital]) -> Iterator[CiCase]:
+    states: dict[str, Any] = {"fault": "failure", "not run": "skipped"}
+    for one in vitals:
+        detail = ": ".join(filter(None, [one.found, one.cause]))
+        yield CiCase(name, one.check, states.get(one.verdict, "passed"), detail)
+    for case in run.cases:
+        if case.status == "ok" and case.median_ms:
+            probe = f"{case.layer} {case.dtype}" if case.is_product else case.layer
+            yield CiCase(name, f"time of {probe}", "passed", run.device.name, case.median_ms)
+
+
 def health_page(runs: Mapping[str, Run], full: bool = False) -> Page:
-    """The health page for runs by device name. Of many devices, only the worst are shown in detail."""
+    """The health page for runs by device name."""
     vitals = {name: vitals_of(read_table(run)) for name, run in runs.items()}
     records = [{"name": name, "device": runs[name].device.name} | asdict(one) for name in runs for one in vitals[name]]
-    sick = [name for name in runs if not is_healthy(vitals[name])]
-    name, first = next(iter(runs.items()))
-    tone: Tone = "bad" if sick else "lead"
+    is_sick = not all(map(is_healthy, vitals.values()))
     if len(runs) == 1:
-        opening = Cell(f"{first.device.name} {_finding(first, vitals[name])}", tone)
-        blocks = [opening, *preamble(first), *_details("", first, vitals[name])]
-        page = Page(f"health of {device_text(first)}", pd.DataFrame(records), blocks)
+        (run,), (own,) = runs.values(), vitals.values()
+        opening = Cell(f"{run.device.name} {_finding(run, own)}", "bad" if is_sick else "lead")
+        subject, blocks = device_text(run), [opening, *preamble(run), *_details("", run, own)]
     else:
-        text = f"{len(sick)} of {len(runs)} devices {'is' if len(sick) == 1 else 'are'} UNHEALTHY: {listing(sick, 5)}."
-        opening = Cell(text if sick else f"None of the {len(runs)} devices shows a fault.", tone)
-        models = {run.device.name for run in runs.values()}
-        weights = [sum({"fault": 100.0, "low": 1.0}.get(one.verdict, 0) for one in vitals[name]) for name in runs]
-        rows: list[list[Cell | str]] = [
-            [
-                name,
-                run.device.name * (len(models) > 1),
-                Cell(_finding(run, vitals[name]), "bad" if name in sick else ""),
-            ]
-            for name, run in runs.items()
-        ]
-        summary = Table("", ["device", "model", "finding"], rows, weights=weights, most=2 * LEAST_ROWS)
-        page = Page(f"health of {counted(len(runs), 'device')}", pd.DataFrame(records), [opening, summary])
-        notable = [
-            name for weight, name in sorted(zip(weights, runs, strict=True), key=lambda pair: -pair[0]) if weight
-        ]
-        for name in runs if full or len(runs) <= _MOST_IN_FULL else notable[:_MOST_IN_FULL]:
-            page.blocks += _details(f"{name}: {runs[name].device.name}", runs[name], vitals[name])
-        page.blocks += [Cell("--full shows every device's checks.", "dim")] * (not full and len(runs) > _MOST_IN_FULL)
-    page.blocks += [Cell(_THRESHOLDS, "dim")] * any(run.device.kind == "cuda" for run in runs.values())
-    states: dict[str, Any] = {"fault": "failure", "not run": "skipped"}
-    page.outcomes = [
-        CiCase(name, one.check, states.get(one.verdict, "passed"), ": ".join(filter(None, [one.found, one.cause])))
-        for name in runs
-        for one in vitals[name]
-    ] + [
-        CiCase(name, f"time of {case.layer}" + f" {case.dtype}" * case.is_product, "passed", run.device.name, ms)
-        for name, run in runs.items()
-        for case in run.cases
-        if case.status == "ok" and (ms := case.median_ms)
-    ]
-    page.exit_code = int(bool(sick))
+        subject, blocks = counted(len(runs), "device"), _of_many(runs, vitals, full)
+    blocks += [Cell(_THRESHOLDS, "dim")] * any(run.device.kind == "cuda" for run in runs.values())
+    outcomes = [one for name, run in runs.items() for one in _outcomes(name, run, vitals[name])]
+    page = Page(f"health of {subject}", pd.DataFrame(records), blocks, outcomes=outcomes, exit_code=int(is_sick))
     page.charts = lambda: charts.timelines({name: _timeline(run) for name, run in runs.items()})
     return page

@@ -1,15 +1,17 @@
 """The page for a history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
 from gpubench.report import charts
+from gpubench.report.cautions import verdict_cell
+from gpubench.report.figures import change, is_missing, number
 from gpubench.report.gate import gate_ruling
-from gpubench.report.page import Cell, Page, Table, change, first_rows_first, is_missing, number
+from gpubench.report.page import Cell, Page, Table, first_rows_first
 from gpubench.report.ruling import FAILING
-from gpubench.report.wording import case_names, verdict_cell
+from gpubench.report.wording import case_names
 from gpubench.results.table import Row, rows_in
 from gpubench.units import counted
 
@@ -35,40 +37,31 @@ def _change_row(name: str, one: Row) -> list[Cell | str]:
     return [one["date"][:10], name, number(one["after_ms"]), step, one["commits"] or one["commit"], also]
 
 
-def _blocks(history: str, trends: pd.DataFrame) -> list[Table | Cell]:
+def _case_row(case: Row, latest: pd.Timestamp) -> list[Cell | str]:
+    times = sparkline(case["times_ms"]), number(case["level_ms"], tone="strong"), number(case["latest_ms"])
+    runs = Cell(str(case["runs"]), value=case["runs"])
+    seen = "" if case["last"] == latest else f"{case['last']:%Y-%m-%d}"
+    return [case["name"], *times, runs, verdict_cell(case["gate"], case["flags"]), seen]
+
+
+def _blocks(history: str, trends: pd.DataFrame) -> Iterator[Table | Cell]:
     cases, latest = rows_in(trends), trends["last"].max()
     dates = f"from {min(case['dates'][0] for case in cases):%Y-%m-%d} to {latest:%Y-%m-%d}"
     title = f"{'CPU: ' * (cases[0]['device_kind'] == 'cpu')}{history}, {counted(trends['runs'].max(), 'run')} {dates}"
-    rows: list[list[Cell | str]] = [
-        [
-            case["name"],
-            sparkline(case["times_ms"]),
-            number(case["level_ms"], tone="strong"),
-            number(case["latest_ms"]),
-            Cell(str(case["runs"]), value=case["runs"]),
-            verdict_cell(case["gate"], case["flags"]),
-            "" if case["last"] == latest else f"{case['last']:%Y-%m-%d}",
-        ]
-        for case in cases
-    ]
     under_one = trends["level_ms"] / (1 + trends["level_ms"])
     weights = 2 * trends["gate"].isin(FAILING) + trends["changes"].map(bool) + under_one
     headers = ["case", "trend", ">level ms", ">latest", ">runs", "gate", "last seen"]
-    changes = [_change_row(case["name"], one) for case in cases for one in case["changes"]]
-    changes.sort(key=lambda row: str(row[0]), reverse=True)
-    change_headers = ["date", "case", ">to ms", ">change", "commits", "what else changed"]
-    return [
-        Table(title, headers, rows, weights=weights.tolist(), spare=("runs", "latest")),
-        Table("change points", change_headers, changes, weights=first_rows_first(changes))
-        if changes
-        else Cell("No change points.", "dim"),
-        *(
-            Cell(f"{case['name']} was {words}", "dim")
-            for case in cases
-            for words in _accepted(case["accepted"])
-            if all(one["accepted"] != case["accepted"] for one in case["changes"])
-        ),
-    ]
+    rows = [_case_row(case, latest) for case in cases]
+    yield Table(title, headers, rows, weights=weights.tolist(), spare=("runs", "latest"))
+    if changes := [_change_row(case["name"], one) for case in cases for one in case["changes"]]:
+        changes.sort(key=lambda row: str(row[0]), reverse=True)
+        headers = ["date", "case", ">to ms", ">change", "commits", "what else changed"]
+        yield Table("change points", headers, changes, weights=first_rows_first(changes))
+    else:
+        yield Cell("No change points.", "dim")
+    for case in cases:
+        if all(one["accepted"] != case["accepted"] for one in case["changes"]):
+            yield from (Cell(f"{case['name']} was {words}", "dim") for words in _accepted(case["accepted"]))
 
 
 def _conclusion(trends: pd.DataFrame, findings: pd.DataFrame) -> Cell:

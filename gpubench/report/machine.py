@@ -14,26 +14,13 @@ _TONES: dict[str, Tone] = {"ok": "good", "note": "warn", "failed": "bad"}
 
 def devices_page(devices: Sequence[DeviceInfo]) -> Page:
     frame = pd.DataFrame([{"device": device.label} | asdict(device) for device in devices])
-    rows: list[list[Cell | str]] = [
-        [
-            d.label,
-            d.name,
-            d.architecture,
-            f"{d.units} {'threads' if d.kind == 'cpu' else 'SMs'}",
-            size_text(d.memory_bytes),
-            d.driver or "",
-        ]
-        for d in devices
-    ]
-    first = devices[0]
-    choice = (
-        "No NVIDIA GPU is visible, so runs use the CPU."
-        if first.kind == "cpu"
-        else f"--device auto takes {first.label}."
-    )
-    return Page(
-        "devices", frame, [Table("", ["device", "name", "kind", ">size", ">memory", "driver"], rows), Cell(choice)]
-    )
+    table, first = Table("", ["device", "name", "kind", ">size", ">memory", "driver"], []), devices[0]
+    for one in devices:
+        sizes = f"{one.units} {'threads' if one.kind == 'cpu' else 'SMs'}", size_text(one.memory_bytes)
+        table.rows.append([one.label, one.name, one.architecture, *sizes, one.driver or ""])
+    no_gpu = "No NVIDIA GPU is visible, so runs use the CPU."
+    choice = Cell(no_gpu if first.kind == "cpu" else f"--device auto takes {first.label}.")
+    return Page("devices", frame, [table, choice])
 
 
 def doctor_page(findings: Sequence[tuple[str, str, str]]) -> Page:

@@ -10,21 +10,13 @@ from gpubench.analysis.causes import causes_of
 from gpubench.devices.datasheets import datasheet
 from gpubench.ops import OPS
 from gpubench.report import charts
-from gpubench.report.page import Cell, Page, Table, is_missing, number, percent, rows_each
+from gpubench.report.cautions import check_cell, flags_of_all, peak_warnings, preamble, remarks
+from gpubench.report.figures import is_missing, number, percent
+from gpubench.report.page import Cell, Page, Table, rows_each
 from gpubench.report.run import case_weights, failures_text
 from gpubench.report.shapes import shape_legend, shape_text
 from gpubench.report.steps import by_kernel
-from gpubench.report.wording import (
-    case_names,
-    check_cell,
-    device_text,
-    flags_of_all,
-    peak_warnings,
-    preamble,
-    remarks,
-    short_pass,
-    time_text,
-)
+from gpubench.report.wording import case_names, device_text, short_pass, time_text
 from gpubench.results import Run
 from gpubench.results.frames import published, with_rates
 from gpubench.results.table import Row, read_table, rows_in
@@ -91,48 +83,40 @@ def _frame(run: Run) -> pd.DataFrame:
     return frame
 
 
+def _explanations(run: Run, timed: pd.DataFrame) -> list[Table]:
+    table = Table("the costliest cases", ["case", ">ms", "likely cause", "try"], [])
+    for row in rows_in(timed.nlargest(_MOST_EXPLAINED, "cost")):
+        table.rows.append([row["name"], number(row["median_ms"], tone="strong"), row["cause"], row["advice"]])
+    return [table, _ceilings(run)] if table.rows else []
+
+
+def _legend(frame: pd.DataFrame, on_gpu: bool) -> Cell:
+    text = "share is of the step. roof is the least time that the ceilings allow, over the time taken."
+    text += " limit is the ceiling that sets it."
+    if frame["of_datasheet"].notna().any():
+        text += " of peak is the share of the datasheet's dense peak."
+    if on_gpu:
+        text += " regs, shared and spill are a thread's registers, a block's shared memory and bytes of local memory."
+    return Cell(" ".join([text, *shape_legend(frame)]), "dim")
+
+
 def profile_page(run: Run, arguments: Sequence[str]) -> Page:
     frame, on_gpu = _frame(run), run.device.kind == "cuda"
     timed = frame.assign(name=case_names(frame), cost=case_weights(frame))[frame["cause"] != ""]
-    costliest, failures = timed.nlargest(_MOST_EXPLAINED, "cost").to_dict("records"), failures_text(frame)
-    worst = next(iter(rows_in(timed.nlargest(1, "lost_ms"))), None)
-    found = "No case was timed."
-    if worst:
-        where = f"{worst['layer']} {worst['pass']} on {worst['backend']}"
-        found = (
-            f"Most to gain: {where}, {time_text(worst['lost_ms'])} above its roofline. Likely cause: {worst['cause']}."
-        )
+    found, failures = "No case was timed.", failures_text(frame)
+    if worst := next(iter(rows_in(timed.nlargest(1, "lost_ms"))), None):
+        where, lost = f"{worst['layer']} {worst['pass']} on {worst['backend']}", time_text(worst["lost_ms"])
+        found = f"Most to gain: {where}, {lost} above its roofline. Likely cause: {worst['cause']}."
     opening = Cell(f"{failures} {found}".strip(), "bad" if failures else "lead")
-    page = Page(
-        f"{run.suite.name} profiled on {device_text(run)}",
-        published(frame, *_USAGE, *_FOUND),
-        [opening, *preamble(run)],
-    )
-    why: list[list[Cell | str]] = [
-        [row["name"], number(row["median_ms"], tone="strong"), row["cause"], row["advice"]] for row in costliest
-    ]
-    page.blocks += (
-        [Table("the costliest cases", ["case", ">ms", "likely cause", "try"], why), _ceilings(run)] if why else []
-    )
+    blocks: list[Table | Cell] = [opening, *preamble(run), *_explanations(run, timed)]
     figures = [">ms", ">share", ">FLOP/B", "limit", ">roof", ">of peak", ">regs", ">shared", ">spill", ">occupancy"]
-    parts, said = list(by_kernel(frame)), flags_of_all(frame)
-    headers = ["layer", "pass", "shape", *figures, "check"]
+    headers, parts, said = ["layer", "pass", "shape", *figures, "check"], list(by_kernel(frame)), flags_of_all(frame)
     for title, part in parts:
-        rows, most = [_cells(row, said) for row in rows_in(part)], rows_each(len(parts))
-        page.blocks.append(Table(f"cases on {title}", headers, rows, "", case_weights(part), most, _SPARE))
-    legend = [
-        "share is of the step. roof is the least time that the ceilings allow, over the time taken.",
-        "limit is the ceiling that sets it.",
-    ]
-    legend += ["of peak is the share of the datasheet's dense peak."] * bool(frame["of_datasheet"].notna().any())
-    legend += [
-        "regs, shared and spill are a thread's registers, a block's shared memory and bytes of local memory."
-    ] * on_gpu
-    page.blocks += [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *peak_warnings(frame), *remarks(frame)]
-    page.charts = lambda: charts.roofline(run, parts)
+        rows = [_cells(row, said) for row in rows_in(part)]
+        blocks.append(Table(f"cases on {title}", headers, rows, "", case_weights(part), rows_each(len(parts)), _SPARE))
+    blocks += [_legend(frame, on_gpu), *peak_warnings(frame), *remarks(frame)]
     if worst and on_gpu and run.path:
-        page.blocks += [
-            Cell(f"To see inside {worst['name']} with Nsight Compute:"),
-            Cell(f"  {ncu_command(run, worst, arguments)}"),
-        ]
-    return page
+        command = ncu_command(run, worst, arguments)
+        blocks += [Cell(f"To see inside {worst['name']} with Nsight Compute:"), Cell(f"  {command}")]
+    title = f"{run.suite.name} profiled on {device_text(run)}"
+    return Page(title, published(frame, *_USAGE, *_FOUND), blocks, lambda: charts.roofline(run, parts))

@@ -15,7 +15,8 @@ from rich.text import Text
 from gpubench.errors import InputError
 from gpubench.files import write_atomically
 from gpubench.report.ci import as_github_benchmark, as_junit
-from gpubench.report.page import Page, Table, is_missing
+from gpubench.report.figures import is_missing
+from gpubench.report.page import Page, Table
 from gpubench.results.destination import REPORT_FORMATS, Content, require_room
 from gpubench.results.seal import sealed
 from gpubench.text import printable
@@ -33,13 +34,8 @@ def render(page: Page, format_: str = "table", file: IO[str] | None = None) -> N
 
         file.write(as_html(page))
     else:
-        writers = {
-            "csv": _csv,
-            "json": _json,
-            "markdown": _markdown,
-            "junit": as_junit,
-            "github-benchmark": as_github_benchmark,
-        }
+        for_ci = {"junit": as_junit, "github-benchmark": as_github_benchmark}
+        writers = {"csv": _csv, "json": _json, "markdown": _markdown} | for_ci
         file.write(writers[format_](page))
 
 
@@ -108,9 +104,8 @@ def _grid(table: Table, width: int) -> RichTable:
     for index, (header, name, needed) in enumerate(zip(table.headers, table.names, widths, strict=True)):
         # Where space runs out, reasons fold. Figures stay whole, and so do names that take under half of the line.
         is_figure, is_short = header.startswith(">"), needed <= (width // 2 if index == 0 else 9)
-        grid.add_column(
-            Text(name), justify="right" if is_figure else "left", no_wrap=is_figure or is_short, overflow="fold"
-        )
+        justify: Any = "right" if is_figure else "left"
+        grid.add_column(Text(name), justify=justify, no_wrap=is_figure or is_short, overflow="fold")
     for row in cells:
         grid.add_row(*(Text(printable(cell.text), STYLES[cell.tone]) for cell in row))
     return grid

@@ -4,7 +4,8 @@ import pandas as pd
 
 from gpubench.analysis.comparison import evidence_of, unlike
 from gpubench.analysis.verdict import verdict
-from gpubench.report.page import Cell, Table, doubted, number, ratio
+from gpubench.report.figures import doubted, number, ratio
+from gpubench.report.page import Cell, Table
 from gpubench.report.wording import SHORT_PASS, status_tone
 from gpubench.results.format import JOINT
 from gpubench.results.roofline import VENDOR

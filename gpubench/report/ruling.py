@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from gpubench.errors import MachineError
-from gpubench.report.page import Cell, CiCase, Tone, is_missing
+from gpubench.report.figures import is_missing
+from gpubench.report.page import Cell, CiCase, Tone
 from gpubench.results import FAILED
 from gpubench.units import counted, listing
 

@@ -9,43 +9,16 @@ import pandas as pd
 
 from gpubench.analysis.health import is_health
 from gpubench.errors import InputError
-from gpubench.report import charts
+from gpubench.report import cautions, charts
+from gpubench.report.figures import doubted, is_missing, number, percent, ratio
 from gpubench.report.health import health_page
-from gpubench.report.page import (
-    Cell,
-    Chart,
-    CiCase,
-    Page,
-    Table,
-    Tone,
-    doubted,
-    is_missing,
-    number,
-    percent,
-    ratio,
-    rows_each,
-)
+from gpubench.report.page import Cell, Chart, CiCase, Page, Table, Tone, rows_each
 from gpubench.report.rivals import side_by_side
 from gpubench.report.shapes import shape_legend, shape_text
 from gpubench.report.steps import by_kernel, step_conclusion, sums, whole_steps
 from gpubench.report.sweeps import Sweep, is_swept, sweeps_of
 from gpubench.report.variants import loss_lines, variant_tables
-from gpubench.report.wording import (
-    case_names,
-    check_cell,
-    device_text,
-    doubt_legend,
-    flags_of_all,
-    full_name,
-    mixes_methods,
-    peak_warnings,
-    preamble,
-    remarks,
-    rests_on_doubt,
-    short_pass,
-    status_tone,
-    tally,
-)
+from gpubench.report.wording import case_names, device_text, full_name, short_pass, status_tone, tally
 from gpubench.results import FAILED, CaseResult, Run
 from gpubench.results.frames import published, trials_frame, with_rates
 from gpubench.results.roofline import VENDOR
@@ -55,9 +28,7 @@ from gpubench.units import counted, figure_text, listing, rate_text, tile_text
 
 _MOST_LANDSCAPES = 24
 _SPARE = ("rest of tile", "tile", "gain", "J", "\u00b1", "rate", "of peak", "shape", "roof")
-_MIXED = (
-    "* One side could not be recorded as a graph, and pays a few microseconds more for each kernel that it launches."
-)
+_MIXED = "* One side could not be recorded as a graph, and pays a few microseconds more for each kernel it launches."
 _LEGEND = {
     "spread": "\u00b1 is half the samples' interquartile range.",
     "roofline": "roof is the share reached of the roofline: the best that this device's measured rates allow.",
@@ -86,7 +57,7 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
     def cells(row: Row) -> list[Cell | str]:
         rate = row["gflop_s"] if row["is_product"] else row["gb_s"]
         rate_words = "" if is_missing(rate) else rate_text(rate) if row["is_product"] else f"{figure_text(rate)} GB/s"
-        speed = ratio(row["vs_vendor"])
+        speed, mark = ratio(row["vs_vendor"]), "*" if cautions.mixes_methods(row) else ""
         return [
             row["layer"] + (f" x{row['repeat']}" if row["repeat"] > 1 else ""),
             short_pass(row["pass"]),
@@ -97,11 +68,11 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
             Cell(rate_words, value=None if is_missing(rate) else rate),
             percent(row["roofline"]),
             percent(row["of_datasheet"]),
-            doubted(speed._replace(text=speed.text + "*" * mixes_methods(row)), rests_on_doubt(row)),
+            doubted(speed._replace(text=speed.text + mark), cautions.rests_on_doubt(row)),
             number(row["energy_j"]),
             *_tile_cells(row["tile"]),
             ratio(row["gain"] if has_gains and row["backend"] != VENDOR else None),
-            check_cell(row, said),
+            cautions.check_cell(row, said),
         ]
 
     figures = [">ms", ">\u00b1", ">rate", ">roof", ">of peak", ">/torch", ">J"]
@@ -150,7 +121,7 @@ def _rated(run: Run) -> pd.DataFrame:
 
 def _legends(run: Run, frame: pd.DataFrame) -> list[Cell]:
     legend = [meaning for column, meaning in _LEGEND.items() if frame[column].notna().any()]
-    legend += [_MIXED] * any(map(mixes_methods, rows_in(frame)))
+    legend += [_MIXED] * any(map(cautions.mixes_methods, rows_in(frame)))
     lines = [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *loss_lines(frame)]
     if run.device.kind == "cuda" and frame["flush"].eq(False).any():
         lines.append(Cell("Timed with a warm L2 cache (--no-flush): do not compare with flushed times.", "warn"))
@@ -176,12 +147,13 @@ def run_page(run: Run) -> Page:
     is_one_sweep = bool(sweeps) and frame["variant_of"].fillna(frame["layer"]).nunique() == 1
     # A swept batch has its own table, so its cases need no table for each value.
     shown = [(title, part) for title, part in by_kernel(frame, "dtype") if (part["status"] != "skipped").any()]
-    blocks: list[Table | Cell] = [_conclusion(table, steps, sweeps), *preamble(run), *whole_steps(table, steps)]
-    blocks += [*(sweep.table() for sweep in sweeps), *(sums(steps) if steps and not is_one_sweep else ())]
+    blocks: list[Table | Cell] = [_conclusion(table, steps, sweeps), *cautions.preamble(run)]
+    blocks += [*whole_steps(table, steps), *(sweep.table() for sweep in sweeps)]
+    blocks += sums(steps) if steps and not is_one_sweep else []
     blocks += [*side_by_side(frame), *variant_tables(steps, frame[frame["variant_of"].isna() | ~is_swept(frame)])]
-    blocks += [_cases_table(title, part, rows_each(len(shown)), flags_of_all(frame)) for title, part in shown]
+    blocks += [_cases_table(title, part, rows_each(len(shown)), cautions.flags_of_all(frame)) for title, part in shown]
     blocks += _legends(run, frame) if shown else []
-    blocks += [*peak_warnings(frame), *doubt_legend(table), *remarks(frame), _summary(frame)]
+    blocks += [*cautions.peak_warnings(frame), *cautions.doubt_legend(table), *cautions.remarks(frame), _summary(frame)]
 
     def drawn() -> list[Chart]:
         by_layer = [] if sweeps else charts.time_by_layer([(one.title, one.timed) for one in steps if len(one.timed)])
@@ -197,7 +169,14 @@ def _checks_table(title: str, part: pd.DataFrame, most: int, counts_tiles: bool)
         tile = "" if is_missing(row["tile"]) else tile_text(row["tile"])
         exact = "" if is_missing(row["exact"]) or row["exact"] == "none" else row["exact"]
         errors = ("" if is_missing(row[name]) else f"{row[name]:.1e}" for name in ("error", "bound"))
-        return [*name, tile, str(row["tiles_checked"]) if counts_tiles else "", exact, *errors, check_cell(row)]
+        return [
+            *name,
+            tile,
+            str(row["tiles_checked"]) if counts_tiles else "",
+            exact,
+            *errors,
+            cautions.check_cell(row),
+        ]
 
     headers = ["layer", "pass", "shape", "tile", ">tiles", "exact", ">error", ">bound", "check"]
     weights = (part["error"] / part["bound"]).fillna(0).mask(part["status"].isin(FAILED), math.inf).tolist()
@@ -209,14 +188,14 @@ def verify_page(run: Run) -> Page:
     frame["tiles_checked"] = [max(len(case.trials), case.status != "skipped") for case in run.cases]
     passed, failures = int((frame["status"] == "ok").sum()), failures_text(frame)
     verdict = f"{passed:,} of {counted(len(frame), 'case')} ran and matched the reference; none failed."
-    blocks: list[Table | Cell] = [Cell(failures or verdict, "bad" if failures else "lead"), *preamble(run)]
+    blocks: list[Table | Cell] = [Cell(failures or verdict, "bad" if failures else "lead"), *cautions.preamble(run)]
     if run.settings.get("chain"):
         source = run.settings.get("images") or "seeded input"
         text = f"Each layer was checked on what the layers beside it gave, starting from {source}."
         blocks.insert(2, Cell(text, "dim"))
     parts, counts_tiles = list(by_kernel(frame)), frame["tiles_checked"].max() > 1
     blocks += [_checks_table(title, part, rows_each(len(parts)), counts_tiles) for title, part in parts]
-    blocks += [*loss_lines(frame), *remarks(frame), _summary(frame)]
+    blocks += [*loss_lines(frame), *cautions.remarks(frame), _summary(frame)]
     title = f"{run.suite.name} checked on {device_text(run)}"
     return Page(title, published(frame, "tiles_checked"), blocks, outcomes=_outcomes(run, frame))
 
@@ -236,5 +215,6 @@ def _trials_table(name: str, case: CaseResult) -> Table:
 def trials_page(run: Run) -> Page:
     names = case_names(_rated(run).query("not is_step"))
     tables = [_trials_table(name, case) for name, case in zip(names, run.cases, strict=True) if case.trials]
-    blocks: list[Table | Cell] = [*preamble(run), *(tables or [Cell("This run has no trials: it was not tuned.")])]
+    blocks: list[Table | Cell] = [*cautions.preamble(run), *tables]
+    blocks += [] if tables else [Cell("This run has no trials: it was not tuned.")]
     return Page(f"{run.suite.name}: trials on {device_text(run)}", trials_frame(run), blocks)

@@ -20,33 +20,20 @@ def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
         return [*[f"{shape['count']} of"] * (shape.get("count", 1) > 1), *(f"{name}={shape[name]}" for name in "mnk")]
     source = shape.get("input") or {}
     features = next((source[name] for name in ("channels", "features", "vocabulary") if source.get(name)), "")
-    where = (
-        f"@{source['height']}x{source['width']}"
-        if "height" in source
-        else f"@{source['steps']}"
-        if "steps" in source
-        else ""
-    )
+    steps = f"@{source['steps']}" if "steps" in source else ""
+    where = f"@{source['height']}x{source['width']}" if "height" in source else steps
     if op == "attention":
-        heads = (
-            f"{shape['heads']}{f'/{kv}' if (kv := shape.get('kv_heads')) else ''} heads of {features // shape['heads']}"
-        )
-        return [heads, where + (f"x{shape['keys']}" if shape.get("keys") else "")]
+        heads = f"{shape['heads']}/{shape['kv_heads']}" if shape.get("kv_heads") else shape["heads"]
+        keys = f"x{shape['keys']}" if shape.get("keys") else ""
+        return [f"{heads} heads of {features // shape['heads']}", where + keys]
     if op == "dense" and "height" in source:
         features, where = features * source["height"] * source["width"], ""
     outputs, groups = shape.get("filters") or shape.get("units"), shape.get("groups", 1)
     grouping = "" if groups == 1 else "depthwise" if groups == features and outputs else f"{groups} groups"
-    named = [
-        f"{name}={shape[name]}" if isinstance(shape[name], int) else shape[name] for name in _NAMED if name in shape
-    ]
+    given = {name: shape[name] for name in _NAMED if shape.get(name, "forward") != "forward"}
+    named = [f"{name}={value}" if isinstance(value, int) else value for name, value in given.items()]
     sizes = f"{features}\u2192{outputs}" if outputs else str(features)
-    return [
-        _window(shape) if "kernel" in shape else "",
-        sizes,
-        where,
-        grouping,
-        *(one for one in named if one != "forward"),
-    ]
+    return [_window(shape) if "kernel" in shape else "", sizes, where, grouping, *named]
 
 
 def shape_text(op: str, shape: Mapping[str, Any]) -> str:

@@ -5,16 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import pandas as pd
 
 from gpubench.ops import PASSES
-from gpubench.report.page import Cell, Table, Tone, doubted, is_missing, number, percent, ratio
-from gpubench.report.wording import (
-    check_cell,
-    flag_words,
-    joined,
-    mixes_methods,
-    rests_on_doubt,
-    status_tone,
-    time_text,
-)
+from gpubench.report.cautions import check_cell, flag_words, mixes_methods, rests_on_doubt
+from gpubench.report.figures import doubted, is_missing, number, percent, ratio
+from gpubench.report.page import Cell, Table, Tone
+from gpubench.report.wording import joined, status_tone, time_text
 from gpubench.results import Run
 from gpubench.results.format import BEST, MODULE
 from gpubench.results.roofline import VENDOR
@@ -115,13 +109,7 @@ def step_conclusion(totals: Sequence[Total]) -> str:
     total = max(firsts, key=lambda one: (len(one.timed), bool(one.measured_ms), one.rate(one.ms) or 0, -one.ms))
 
     def aside(one: Total) -> str:
-        basis = (
-            ""
-            if bool(one.measured_ms) == bool(total.measured_ms)
-            else " measured"
-            if one.measured_ms
-            else " by the sum"
-        )
+        basis = " by the sum" if total.measured_ms and not one.measured_ms else ""
         return f"{_rate_text(one)}{basis} at {one.step}{_doubts(one)}"
 
     text = _what_it_takes(total, len(totals) > len(firsts)) + _costliest(total)

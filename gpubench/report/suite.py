@@ -5,7 +5,8 @@ from typing import Any
 import pandas as pd
 
 from gpubench.measure.evaluation import host_bytes
-from gpubench.report.page import Cell, Page, Table, number
+from gpubench.report.figures import number
+from gpubench.report.page import Cell, Page, Table
 from gpubench.results.frames import left_out_columns
 from gpubench.suite import Entry, Suite, expand
 from gpubench.units import counted, figure_text, size_text, tile_text
@@ -28,43 +29,31 @@ def suites_page(suites: list[Suite]) -> Page:
     return Page("bundled suites", pd.DataFrame(records), [table])
 
 
+def _record(entry: Entry) -> dict[str, Any]:
+    case = entry.case
+    naming = {"layer": entry.layer, "op": case.op.name, "pass": case.pass_, "dtype": case.dtype, "batch": case.op.batch}
+    sizes = {"output": list(case.op.output_shape), "flops": case.flops, "bytes": case.bytes}
+    place = {"tile": entry.tile or None, "repeat": entry.repeat, "variant_of": entry.variant_of}
+    return naming | sizes | place | {"memory_bytes": case.memory_bytes}
+
+
+def _cells(row: dict[str, Any], common: list[str]) -> list[Cell | str]:
+    layer = row["layer"] + (f" x{row['repeat']}" if row["repeat"] > 1 else "")
+    varied = ("" if name in common else str(row[name]) for name in ("dtype", "batch"))
+    output, memory = "x".join(map(str, row["output"])), Cell(size_text(row["memory_bytes"]), value=row["memory_bytes"])
+    tile = tile_text(row["tile"]) if row["tile"] else ""
+    return [layer, row["op"], row["pass"], *varied, output, number(row["flops"] / 1e9), memory, tile]
+
+
 def suite_page(suite: Suite, entries: list[Entry]) -> Page:
-    records: list[dict[str, Any]] = [
-        {
-            "layer": entry.layer,
-            "op": entry.case.op.name,
-            "pass": entry.case.pass_,
-            "dtype": entry.case.dtype,
-            "batch": entry.case.op.batch,
-            "output": list(entry.case.op.output_shape),
-            "flops": entry.case.flops,
-            "bytes": entry.case.bytes,
-            "tile": entry.tile or None,
-            "repeat": entry.repeat,
-            "variant_of": entry.variant_of,
-            "memory_bytes": entry.case.memory_bytes,
-        }
-        for entry in entries
-    ]
+    records = list(map(_record, entries))
     frame = pd.DataFrame(records)
     common = [name for name in ("dtype", "batch") if frame[name].nunique() == 1]
-    rows: list[list[Cell | str]] = [
-        [
-            row["layer"] + (f" x{row['repeat']}" if row["repeat"] > 1 else ""),
-            row["op"],
-            row["pass"],
-            *("" if name in common else str(row[name]) for name in ("dtype", "batch")),
-            "x".join(map(str, row["output"])),
-            number(row["flops"] / 1e9),
-            Cell(size_text(row["memory_bytes"]), value=row["memory_bytes"]),
-            tile_text(row["tile"]) if row["tile"] else "",
-        ]
-        for row in records
-    ]
+    rows = [_cells(row, common) for row in records]
     headers = ["layer", "op", "pass", "dtype", ">batch", "output", ">GFLOP", ">memory", "tile"]
     title = ", ".join([suite.name, *(f"{name} {records[0][name]}" for name in common)])
     flops = _step_flops(entries)
-    largest = entries[max(range(len(entries)), key=lambda index: records[index]["memory_bytes"])].case
+    largest = entries[int(frame["memory_bytes"].argmax())].case
     summary = f"{counted(len(entries), 'case')} a backend, {figure_text(flops / 1e9)} GFLOP in all."
     summary += f" The largest holds {size_text(largest.memory_bytes)}, and checking it takes about"
     summary += f" {size_text(host_bytes(largest))} more on the host."

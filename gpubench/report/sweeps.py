@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from gpubench.report import charts
-from gpubench.report.page import Cell, Chart, Table, doubted, number
+from gpubench.report.figures import doubted, number
+from gpubench.report.page import Cell, Chart, Table
 from gpubench.report.wording import SHORT_PASS, time_text
 from gpubench.suite.sweeps import short_names
 from gpubench.units import listing, rate_text
@@ -74,11 +75,9 @@ def sweeps_of(cases: pd.DataFrame, lines: pd.Series) -> Iterator[Sweep]:
     varies = frame.groupby("layer")[["batch", "dtype"]].transform("nunique") > 1
     if varies["dtype"].any():
         frame = frame.assign(line=frame["line"] + " " + frame["dtype"])
-    points = [
-        sweep | ({"batch": batch} if is_varied else {})
-        for sweep, batch, is_varied in zip(frame["sweep"], frame["batch"], varies["batch"], strict=True)
-    ]
-    frame = frame.assign(sizes=[tuple(point) for point in points], point=[tuple(point.values()) for point in points])
+    each = zip(frame["sweep"], frame["batch"], varies["batch"], strict=True)
+    points = pd.Series([sizes | ({"batch": batch} if is_so else {}) for sizes, batch, is_so in each], frame.index)
+    frame = frame.assign(sizes=points.map(tuple), point=points.map(lambda point: tuple(point.values())))
     for _, part in frame[frame["sizes"].map(bool)].groupby("sizes", sort=False):
         if part["point"].nunique() > 1:
             yield _sweep(part)

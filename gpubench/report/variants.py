@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from gpubench.report.page import Cell, Table, doubted, number, percent, ratio
+from gpubench.report.figures import doubted, number, percent, ratio
+from gpubench.report.page import Cell, Table
 from gpubench.report.steps import by_kernel
 from gpubench.report.wording import SHORT_PASS
 from gpubench.results.steps import Total, counted_in

@@ -6,7 +6,8 @@ import pandas as pd
 
 from gpubench.analysis.totals import Totals
 from gpubench.report import charts
-from gpubench.report.page import Cell, Chart, doubted, is_missing, number, ratio
+from gpubench.report.figures import doubted, is_missing, number, ratio
+from gpubench.report.page import Cell, Chart
 from gpubench.results.table import Row
 
 WORTH_HEADERS = [">price", ">work/price", ">GFLOP/J"]
@@ -15,11 +16,8 @@ WORTH_HEADERS = [">price", ">work/price", ">GFLOP/J"]
 def worth_cells(side: Row) -> list[Cell]:
     price = Cell("") if is_missing(side["price"]) else Cell(f"{side['price']:,.10g}", value=side["price"])
     rated = " rated" * (side["energy_source"] == "rated")
-    return [
-        price,
-        doubted(ratio(side["value"], "strong"), side["disturbed"]),
-        number(side["gflop_a_joule"] or None, rated),
-    ]
+    value = doubted(ratio(side["value"], "strong"), side["disturbed"])
+    return [price, value, number(side["gflop_a_joule"] or None, rated)]
 
 
 def worth_legend(totals: Sequence[Totals]) -> str:

@@ -106,9 +106,8 @@ def trials_frame(run: Run) -> pd.DataFrame:
         for trial in case.trials
     ]
     naming = ["layer", "pass", "dtype", "batch", "backend", "kernel", "tile"]
-    return pd.DataFrame(
-        rows, columns=[*naming, "status", "reason", "median_ms", "trial_batch", "cached", "chosen", "trial_share"]
-    )
+    outcome = ["status", "reason", "median_ms", "trial_batch", "cached", "chosen", "trial_share"]
+    return pd.DataFrame(rows, columns=naming + outcome)
 
 
 def read_every(sources: Sequence[Source], skipped: Callable[[str], object]) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """No page shows a doubtful time as a plain gain, or sets a measured step against a sum."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -93,7 +92,10 @@ def test_a_new_case_does_not_excuse_a_gate_that_judged_nothing(cli):
 
 @pytest.mark.parametrize("backend", ["cupy", "best"])
 def test_a_step_that_holds_escaped_work_is_too_low_itself(cli, backend):
-    runs = made_up(0, [1, 2], **measured(**{backend: 2.0})), made_up(1, [1, case(1, 0.1, **ESCAPED)], **measured(**{backend: 1.0}))
+    runs = (
+        made_up(0, [1, 2], **measured(**{backend: 2.0})),
+        made_up(1, [1, case(1, 0.1, **ESCAPED)], **measured(**{backend: 1.0})),
+    )
     assert list(gpubench.compare(*runs)["verdict"]) == ["same", "unclear", "unclear"]
     assert gpubench.load_results(runs[1])["measured_step_ms"].isna().all()
 
