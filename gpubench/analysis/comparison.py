@@ -10,7 +10,7 @@ from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.errors import InputError
 from gpubench.results.format import BEST, FAILED, JOINT
 from gpubench.results.frames import with_rates
-from gpubench.results.steps import at_their_best, fastest
+from gpubench.results.steps import best_rows, fastest
 from gpubench.results.store import Source
 from gpubench.results.table import Row, rows_in
 
@@ -34,6 +34,17 @@ def needs_best(sides: pd.DataFrame) -> bool:
     models = sides["device"].where(sides["device_kind"] == "cuda", sides["device_kind"])
     having = sides[~sides["is_step"]].groupby("implementation")["side"].nunique()
     return models.nunique() > 1 or not (having == sides["side"].nunique()).any()
+
+
+def at_their_best(sides: pd.DataFrame) -> pd.DataFrame:
+    """A time that stands in for a faster but disturbed one need not be the side's best, so it takes on that doubt."""
+    best, case = best_rows(sides, "side"), ["side", "layer", "work"]
+    disturbed = sides[sides["disturbed"] & ~sides["too_low"] & ~sides[JOINT] & ~sides["is_step"]]
+    if disturbed.empty:
+        return best
+    rivals = best[case].join(fastest(disturbed, case).set_index(case)[["median_ms", "flags"]], on=case)
+    stands_in = rivals["median_ms"] < best["median_ms"]
+    return best.assign(disturbed=best["disturbed"] | stands_in, flags=best["flags"].mask(stands_in, rivals["flags"]))
 
 
 def evidence_of(base: Row, other: Row) -> Evidence:

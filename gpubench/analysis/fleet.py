@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from gpubench.analysis.comparison import at_their_best
 from gpubench.analysis.totals import Totals, summed
 from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.analysis.worth import with_worth
 from gpubench.results import FAILED
-from gpubench.results.steps import at_their_best, counted_in
+from gpubench.results.steps import counted_in
 
 OUTLYING = ("slow", "slow in part", "fast", "unclear")
 _LEAST_OUTLIER = 0.05

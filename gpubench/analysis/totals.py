@@ -26,7 +26,7 @@ class Totals:
 
     def speedups(self, base: str, other: str) -> pd.Series:
         """Of each case that has a usable time on both sides."""
-        usable = self.parts[self.parts["usable"]].set_index("work")
+        usable = self.parts[~self.parts["disturbed"]].set_index("work")
         base_ms, other_ms = (usable["median_ms"][usable["side"] == side] for side in (base, other))
         return (base_ms / other_ms).dropna()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from gpubench.analysis.comparison import compared
+from gpubench.analysis.comparison import at_their_best, compared
 from gpubench.analysis.differences import short_commit
 from gpubench.analysis.totals import Totals
 from gpubench.analysis.worth import WORTH
@@ -25,7 +25,7 @@ from gpubench.report.worth import worth_charts
 from gpubench.results import FAILED
 from gpubench.results.format import BEST, MODULE
 from gpubench.results.frames import left_out_columns
-from gpubench.results.steps import at_their_best, leading, totals
+from gpubench.results.steps import leading, totals
 from gpubench.results.table import STEP, Row, rows_in
 from gpubench.units import figure_text, listing
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from gpubench.analysis.comparison import evidence_of
+from gpubench.analysis.comparison import at_their_best, evidence_of
 from gpubench.analysis.totals import Totals, measured, summed
 from gpubench.analysis.verdict import Evidence, verdict
 from gpubench.report.figures import doubted, number, ratio
@@ -12,7 +12,6 @@ from gpubench.report.page import Cell, Table
 from gpubench.report.wording import joined, time_text
 from gpubench.report.worth import WORTH_HEADERS, money_conclusion, worth_cells, worth_legend
 from gpubench.results.format import BEST
-from gpubench.results.steps import at_their_best
 from gpubench.results.table import Row, rows_in
 from gpubench.units import counted, listing
 

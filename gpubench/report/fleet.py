@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from gpubench.analysis.comparison import THRESHOLD
+from gpubench.analysis.comparison import THRESHOLD, at_their_best
 from gpubench.analysis.fleet import OUTLYING
 from gpubench.analysis.totals import Totals
 from gpubench.analysis.worth import WORTH
@@ -17,7 +17,6 @@ from gpubench.report.steps import left_out_notes
 from gpubench.report.sweeps import sweeps_of
 from gpubench.report.wording import joined, short_pass, time_text
 from gpubench.report.worth import WORTH_HEADERS, bars_of, money_conclusion, worth_cells, worth_charts, worth_legend
-from gpubench.results.steps import at_their_best
 from gpubench.results.table import Row, rows_in
 from gpubench.units import counted, listing
 
@@ -25,7 +24,7 @@ _MOST_KINDS = 12
 
 
 def _worst_case(card: Row) -> str:
-    if is_missing(card["worst_ratio"]) or card["verdict"] == "fast":
+    if is_missing(card["worst_ratio"]) or (card["verdict"] in ("fast", "unclear") and card["relative"] < 1):
         return ""
     return f"{card['worst_layer']} {short_pass(card['worst_pass'])} {card['worst_ratio'] - 1:+.0%}"
 

@@ -31,6 +31,8 @@ def money_conclusion(totals: Totals) -> str:
     if len(values := totals.sides["value"].dropna().nlargest(2)) < 2 or totals.sides["disturbed"].any():
         return ""
     (best, most), (second, less) = values.items()
+    if most / less < 1.005:
+        return f" {best} and {second} do as much work for the money."
     return f" {best} does the most work for the money, {most / less:.2f}x that of {second}."
 
 

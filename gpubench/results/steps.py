@@ -44,7 +44,7 @@ def _breaks_a_pair(rows: pd.DataFrame, owner: str) -> pd.Series | bool:
     return rows[JOINT] != needs_joint
 
 
-def at_their_best(rows: pd.DataFrame, owner: str = "side") -> pd.DataFrame:
+def best_rows(rows: pd.DataFrame, owner: str) -> pd.DataFrame:
     """Each owner's fastest backend for a case, and the step measured with those, or else the fastest backend's."""
     is_best = rows["backend"] == BEST
     has_best = is_best.groupby([rows[owner], rows["work"]]).transform("any") if is_best.any() else is_best
@@ -134,7 +134,7 @@ class Total:
 
 def totals(table: pd.DataFrame) -> list[Total]:
     """For each step of one run: the best of each case if several kernels ran, and then each kernel's own."""
-    found, run, best = [], header_of(table), at_their_best(table, "device")
+    found, run, best = [], header_of(table), best_rows(table, "device")
     wholes = {(row["step"], row["backend"]): row for row in rows_in(table[table["is_step"]])}
     wholes |= {(row["step"], BEST): row for row in rows_in(best[best["is_step"]])}
     for step, cases in table[table["in_step"]].groupby("step", sort=False):

@@ -132,3 +132,10 @@ def test_a_joint_time_serves_for_both_backward_passes_if_one_has_no_other(cli):
 
 def test_a_time_of_zero_is_called_no_time(cli):
     assert "ok on runner-0: it has no time" in compare(cli, [case(0, 0.0)], [1])
+
+
+def test_a_backend_that_stands_in_for_a_disturbed_one_does_not_make_its_side_slower(cli):
+    vendor = case(0, 2.0, backend="torch")
+    files = save(Path("a.json"), 0, [1, vendor]), save(Path("b.json"), 1, [case(0, 1.0, **SHARED), vendor])
+    shown = flat(cli("compare", *files, "--best", "--fail-on-slower", code=2))
+    assert "too noisy to set against" in shown and "unclear, shared" in shown
