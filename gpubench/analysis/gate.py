@@ -88,13 +88,13 @@ def _judgement(row: Row, past: pd.DataFrame, accepted: _AcceptedTime | None, rul
     """The rule's, on the case's earlier times, tonight's, and those from measuring it again."""
     again = [one for one, _ in row["again"] if one.median_ms]
     times, newest, since = past["settled_ms"].tolist(), [row["median_ms"], *(one.median_ms for one in again)], 0
-    disturbed = [is_so or "throttled" in flags for is_so, flags in zip(past["disturbed"], past["flags"], strict=True)]
+    disturbed = (past["disturbed"] | past["throttled"]).tolist()
     if accepted and accepted.ms:
         since = int((past["started"] < accepted.when).sum())
         if since == len(past) or past["started"].iloc[since] != accepted.when:  # that run is not in the history
             times.insert(since, accepted.ms)
             disturbed.insert(since, False)
-    disturbed += [row["disturbed"] or "throttled" in row["flags"]]
+    disturbed += [row["disturbed"] or row["throttled"]]
     disturbed += [not {"shared", "throttled", "noisy"}.isdisjoint(one.flags) for one in again]
     return judge(times, newest, since=since, disturbed=disturbed, **rule)
 

@@ -13,6 +13,7 @@ _LEAST_GAP = math.log(1.04)
 _OF_A_SERIES = [
     "number", "started", "header", "suite", "device", "device_kind", "layer", "op", "pass", "dtype", "batch", "backend",
     "kernel", "is_step", "job", "work", "flush", "method", "tile", "median_ms", "again", "flags", "disturbed",
+    "throttled",
 ]  # fmt: skip
 
 

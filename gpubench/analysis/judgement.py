@@ -1,9 +1,9 @@
 """The one rule that judges a case's newest times against its history: usable runs, baseline, limit, decision."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Literal
 
 import numpy as np
@@ -97,8 +97,8 @@ def judge(
     usual = _usual(logarithms[usable][-_WINDOW:], current, threshold, floor_ms, cases)
     changes = logarithms - usual.level
     # The decision counts slow measurements and never looks at how slow, so a larger slowdown fails no later.
-    verdicts = (verdict(usual.evidence(change), usual.threshold) for change in changes[::-1])
-    if lasted := sum(1 for _ in takewhile(lambda one: one == "slower", verdicts)):
+    least = np.minimum.accumulate(changes[::-1])  # of the last one, the last two, and so on
+    if lasted := bisect(least, False, key=lambda change: verdict(usual.evidence(change), usual.threshold) != "slower"):
         is_spiky = max(usual.spike_share**2, cases * spike_share**2) > _DOUBLE_SPIKE
         found = _slower(is_flagged[-lasted:], is_spiky)
     else:

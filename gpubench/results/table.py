@@ -179,7 +179,8 @@ def _joined(each: list[_RunRows], kinds: pd.DataFrame) -> pd.DataFrame:
     objects = pd.DataFrame(np.concatenate([one.objects for one in each]), columns=_OBJECTS, dtype=object, copy=False)
     runs = _frame([one.facts for one in each])
     runs["started"] = pd.to_datetime(runs["started"], utc=True)
-    kinds = kinds.assign(**{flag: [flag in flags for flags in kinds["flags"]] for flag in ("shared", "noisy", JOINT)})
+    for flag in ("shared", "noisy", "throttled", JOINT):
+        kinds[flag] = [flag in flags for flags in kinds["flags"]]
     taken = kinds.take(numbers.pop("kind").to_numpy(int)), runs.take(numbers["number"].to_numpy())
     table = pd.concat([*(part.reset_index(drop=True) for part in taken), numbers, objects], axis=1)
     return table.astype({"samples": int, "count": int, "too_low": bool})
