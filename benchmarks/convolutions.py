@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.peer import BRIEF, interleaved_ms, open_beside_pytorch, tuned
-from gpubench.results.frames import VENDOR
+from gpubench.results.roofline import VENDOR
 
 SUITES = [str(Path(__file__).with_name(f"{name}.toml")) for name in ("convolutions", "convolutions_held_out")]
 LEAST_MEAN, LEAST_CASE = 1.0, 0.8

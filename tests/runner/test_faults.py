@@ -60,9 +60,10 @@ def fresh(case):
         ("later", "wrong", "after repeated launches"),
     ],
 )
-def test_a_faulty_tile_costs_one_trial_and_never_wins(run, fault, status, reason):
-    case = run("--timeout", 4 if fault == "hang" else 300, FAULTS=f"2:{fault}")
-    assert (case.status, case.tile, outcomes(case)) == ("ok", {"n": 1}, {1: "ok", 2: status, 3: "ok"})
+def test_a_tile_that_faults_costs_one_trial_and_one_that_is_wrong_fails_the_case(run, fault, status, reason):
+    case = run("--timeout", 4 if fault == "hang" else 300, FAULTS=f"2:{fault}", code=int(status == "wrong"))
+    assert (case.status, case.tile) == (("wrong", {"n": 2}) if status == "wrong" else ("ok", {"n": 1}))
+    assert outcomes(case) == {1: "ok", 2: status, 3: "ok"}
     assert reason in next(trial.reason for trial in case.trials if trial.status != "ok")
 
 

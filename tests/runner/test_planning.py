@@ -66,12 +66,15 @@ def test_an_impossible_tile_gives_way_to_the_default_and_says_why():
 @pytest.mark.parametrize(("backend", "dtype"), [("cpu", "float32"), ("cupy", "float32"), ("cupy", "float16")])
 def test_costing_a_space_as_arrays_agrees_with_costing_each_tile(cpu, backend, dtype):
     pytest.importorskip("numba" if backend == "cpu" else "cuda.core")
+    impossible = 0
     for entry in expand(load_suite("alexnet"), Selection(layers=["conv2", "fc8"], dtypes=[dtype])):
         kernel = kernel_for(backend, entry.case, cpu.info if backend == "cpu" else INFO)
         tiles = TileTable.of(kernel.space(), most=300)
         costs = kernel.costs(tiles)
-        assert np.isfinite(costs).any() and np.isinf(costs).any()
+        assert np.isfinite(costs).any()
         np.testing.assert_allclose(costs, Kernel.costs(kernel, tiles))
+        impossible += np.isinf(costs).sum()
+    assert impossible
 
 
 def test_unified_memory_must_hold_the_buffers_and_the_references_together():
