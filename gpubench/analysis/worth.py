@@ -1,6 +1,7 @@
 """Work for the money, and work a joule."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 import pandas as pd
@@ -31,6 +32,8 @@ def with_worth(sides: pd.DataFrame, prices: Mapping[str, float]) -> pd.DataFrame
 
 
 def _amount(text: str) -> float:
+    if re.fullmatch(r"\D*[1-9]\d{0,2}\.\d00", text.strip()):
+        raise InputError(f"--price: the point in '{text}' may mark thousands; leave it out, or drop the last zero")
     try:
         amount = float(text.strip().lstrip("$\u20ac\u00a3"))
     except ValueError:

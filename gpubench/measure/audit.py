@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from gpubench.backends import Kernel, Tile
 from gpubench.measure.bench import Bench, BoundTile
 from gpubench.measure.check import Ruling, bounds_for
-from gpubench.measure.reference import INTEGER, REPEATING_SOONER, SEEDED, Dataset
+from gpubench.measure.reference import INTEGER, REPEATING_SOONER, SEEDED, Dataset, Reference
 from gpubench.ops import Op
 from gpubench.ops.bounds import Bounds
 
@@ -57,6 +57,14 @@ def kernel_bounds(kernel: Kernel, inexact: bool) -> Bounds:
     return replace(bounds, is_normwise=True) if inexact and kernel.inexact else bounds
 
 
+def timed_dataset(kernel: Kernel, reference: Reference, inexact: bool) -> Dataset:
+    """Where launches are dear the reference is too, so rows repeat.
+
+    The kernel is bound and checked on data with another period first, which tells apart the rows that are alike here.
+    """
+    return reference.quickest if kernel.miniature() and not inexact else SEEDED
+
+
 def verify(bench: Bench, tile: Tile, label: str = "check") -> Checked:
     """Every check, with no timing between them."""
     audit = Audit(bench, tile)
@@ -77,9 +85,7 @@ class Audit:
         self._verdict: Ruling | None = None
         # Where launches are dear, the checks that take many of them run on a small case of the same kind.
         self.miniature = self._kernel.miniature()
-        # There the reference is dear too, so rows repeat. It is bound and checked on data with another period first,
-        # which tells apart the rows that are alike when it is timed.
-        self.seeded = bench.reference.quickest if is_timed and self.miniature and not self._inexact else SEEDED
+        self.seeded = timed_dataset(self._kernel, bench.reference, self._inexact) if is_timed else SEEDED
 
         constant, is_exact = bool(self._kernel.constant), bench.case.op.is_exact
         if is_exact or self.seeded != SEEDED:

@@ -26,19 +26,10 @@ class Data(NamedTuple):
     magnitudes: Arrays | None
 
 
-def real_data(case: Case, whole_layer: bool = False) -> Data:
-    return data_for(case, real_inputs(case, whole_layer))
-
-
 def with_scales(case: Case, inputs: Arrays) -> Arrays:
     """Adds each fp8 operand's scale. The operand keeps its true values; its buffer holds them over that scale."""
     operands = case.precision.operands
     return inputs | {scale: np.array([operands.scale(inputs[name])]) for name, scale in case.scales.items()}
-
-
-def exact_data(case: Case) -> Data:
-    inputs = exact_inputs(case)
-    return Data(inputs, exact_outputs(case, inputs), None)
 
 
 def data_for(case: Case, inputs: Arrays) -> Data:

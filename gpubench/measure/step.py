@@ -18,7 +18,7 @@ from gpubench.devices import Device
 from gpubench.devices.cpu import last_level_cache_bytes
 from gpubench.measure.buffers import Buffer, TensorBuffer
 from gpubench.measure.examiner import Examiner
-from gpubench.measure.reference import SEEDED, Reference
+from gpubench.measure.reference import SEEDED, Dataset, Reference
 from gpubench.measure.timing import Timer
 from gpubench.ops.bounds import Bounds
 
@@ -34,6 +34,7 @@ class Part:
     tile: Tile
     bounds: Bounds
     reference: Callable[[], Reference]  # made when it is needed, so that only one case's arrays are in memory
+    dataset: Dataset = SEEDED
 
     @property
     def stored(self) -> list[str]:
@@ -103,7 +104,7 @@ class Step:
         self.timer = Timer(device, as_one_launch([launch for launch, _ in queue], run), flush, self._restore)
 
     def _load(self, part: Part) -> dict[str, TensorBuffer]:
-        kernel, values, buffers = part.kernel, part.reference().inputs(SEEDED), {}
+        kernel, values, buffers = part.kernel, part.reference().inputs(part.dataset), {}
         for name, tensor in (kernel.inputs | kernel.outputs).items():
             is_read, is_written = name in kernel.inputs, name in kernel.outputs
             buffer = TensorBuffer(self._device, kernel.case, tensor, kernel.batch_last, is_read, is_written)
@@ -176,4 +177,4 @@ class Step:
             return f"a kernel changed its input {changed[0]}"
         inputs, outputs = ({name: buffers[name] for name in side} for side in (kernel.inputs, kernel.outputs))
         examiner = Examiner(self._device, part.reference(), inputs, outputs)
-        return examiner.examine(SEEDED, part.bounds, for_later_runs=True).failure
+        return examiner.examine(part.dataset, part.bounds, for_later_runs=True).failure

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from gpubench.backends import Kernel
-from gpubench.measure.audit import kernel_bounds
+from gpubench.measure.audit import kernel_bounds, timed_dataset
 from gpubench.measure.evaluation import host_bytes
 from gpubench.measure.flags import timing_flags
 from gpubench.measure.network import Network, can_link, network_bytes
@@ -58,14 +58,25 @@ def _chain(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Kernel
     return Network(device, links, workbench.flush) if network_bytes(links, device) <= device.free_bytes() else None
 
 
+def _part(workbench: Workbench, winner: Winner, kernel: Kernel) -> Part:
+    """On the data that it was timed on alone, so that an output which passed then needs no reference now."""
+    reference = partial(workbench.reference, kernel)
+    dataset = timed_dataset(kernel, reference(), winner.inexact)
+    return Part(kernel, winner.tile, kernel_bounds(kernel, winner.inexact), reference, dataset)
+
+
+def _checking_bytes(part: Part) -> int:
+    """A built-in CPU kernel gives the very bytes that have passed already, so it needs only its inputs made."""
+    case, kernel = part.reference().part(part.dataset), part.kernel
+    is_repeatable = kernel.device.kind == "cpu" and kernel.name == "builtin" and not kernel.is_library
+    return case.memory_bytes if is_repeatable else host_bytes(case)
+
+
 def _on_own_buffers(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Kernel]) -> Step | Skipped:
     device = workbench.device
-    parts = {
-        one: Part(kernel, one.tile, kernel_bounds(kernel, one.inexact), partial(workbench.reference, kernel))
-        for one, kernel in kernels.items()
-    }
+    parts = {one: _part(workbench, one, kernel) for one, kernel in kernels.items()}
     order = [parts[one] for one in request.order]
-    checking = max(host_bytes(kernel.case) for kernel in kernels.values()) if device.shares_host_memory else 0
+    checking = max(map(_checking_bytes, parts.values())) if device.shares_host_memory else 0
     if (needed := step_bytes(order, device) + checking) > (free := device.free_bytes()):
         return Skipped(
             f"its cases together need {size_text(needed)}, but {size_text(free)} is free; use a smaller --batch"

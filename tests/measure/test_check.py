@@ -7,8 +7,9 @@ from gpubench.backends import Kernel, Launch
 from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
 from gpubench.measure.check import bounds_for, check
-from gpubench.measure.data import Data, chained_data, exact_data, real_data
+from gpubench.measure.data import Data, chained_data
 from gpubench.ops import DTYPES, Case, Conv, Lrn, Matmul
+from tests.datasets import exact_data, real_data
 from tests.shapes import AWKWARD, cases, image
 
 CONV = Conv(input=image(4, 9, 9), batch=3, filters=6, kernel=3, padding=1)

@@ -31,6 +31,7 @@ from gpubench.ops import (
 )
 from gpubench.suite import Selection, expand, load_suite
 from tests.corpus.layers import WIDE
+from tests.datasets import real_data
 from tests.measure.test_check import Planted, right
 from tests.shapes import assert_right, cases, image, sequences
 
@@ -133,9 +134,9 @@ def test_a_layout_made_in_pieces_is_the_transpose(monkeypatch, tensor, order):
 @pytest.mark.parametrize("name", ["units", "matmul", "embedding"])
 def test_weights_kept_in_16_bits_give_the_same_reference(monkeypatch, name, dtype):
     case = Case(LONG[name], "forward", dtype)
-    plain = data.real_data(case)
+    plain = real_data(case)
     monkeypatch.setattr("gpubench.measure.noise._LARGE", 1)
-    compact = data.real_data(case)
+    compact = real_data(case)
     assert (plain.inputs["w"].itemsize, compact.inputs["w"].itemsize) == (4, 2)
     assert np.array_equal(compact.expected["y"], plain.expected["y"])
     assert np.array_equal(compact.magnitudes["y"], plain.magnitudes["y"])
@@ -145,9 +146,9 @@ def test_weights_kept_in_16_bits_give_the_same_reference(monkeypatch, name, dtyp
 @pytest.mark.parametrize("terms", [2048, 14336])
 def test_a_vast_products_float32_reference_passes_nothing_that_float64_would_fail(monkeypatch, dtype, terms):
     case = Case(Matmul(m=128, n=512, k=terms), "forward", dtype)
-    precise, bounds = data.real_data(case), bounds_for(case)
+    precise, bounds = real_data(case), bounds_for(case)
     monkeypatch.setattr(data, "_VAST_FLOPS", 1)
-    quick = data.real_data(case)
+    quick = real_data(case)
     exact = precise.inputs["x"].astype(float) @ precise.inputs["w"].astype(float)
     assert not np.array_equal(quick.expected["y"], precise.expected["y"]) or dtype == "float8_e4m3"
     farthest = np.abs(quick.expected["y"] - exact) + bounds.worst * quick.magnitudes["y"]

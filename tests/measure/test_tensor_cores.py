@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from gpubench.measure.check import bounds_for, check
-from gpubench.measure.data import chained_data, data_for, exact_data, real_inputs
+from gpubench.measure.data import chained_data, data_for, real_inputs
 from gpubench.ops import DTYPES, Case, Matmul
 from tests.conftest import public
+from tests.datasets import exact_data
 
 # Terms in a block for 16 bits and for tf32, and the fraction bits to which a block's terms are cut.
 RULES = {"ampere": (8, 4, 24), "hopper": (16, 8, 25)}

@@ -8,6 +8,7 @@ from gpubench.measure import data
 from gpubench.ops import AvgPool, Case, Conv, MaxPool
 from gpubench.ops.probes import Probe
 from gpubench.threads import spans
+from tests.datasets import real_data
 from tests.examples import images
 from tests.shapes import AWKWARD, WORKLOADS, cases, image, random_op, sequences
 
@@ -77,14 +78,14 @@ def test_every_op_has_examples():
 @pytest.mark.parametrize("op", [*AWKWARD.values(), *WORKLOADS.values()], ids=lambda op: op.name)
 def test_no_op_changes_with_the_size_of_its_chunks(op, monkeypatch):
     for case in cases(op):
-        whole = data.real_data(case)
+        whole = real_data(case)
         with monkeypatch.context() as patch:
             patch.setattr("gpubench.measure.evaluation._CHUNK", 1)
             patch.setattr("gpubench.measure.evaluation._LARGEST_CHUNK", 1)
             patch.setattr("gpubench.measure.evaluation._LEAST_RUN", 1)
             patch.setattr("gpubench.ops.conv._WINDOW_ELEMENTS", 1)
             patch.setattr("gpubench.ops.conv._LEAST_PIXELS", 3)
-            parts = data.real_data(case)
+            parts = real_data(case)
         for name, values in whole.expected.items():
             np.testing.assert_allclose(parts.expected[name], values, rtol=1e-12, atol=1e-13)
         for name, values in whole.magnitudes.items():
@@ -114,7 +115,7 @@ def test_every_axis_that_an_op_offers_gives_the_result_of_the_whole(op, monkeypa
 def test_a_wide_window_on_one_large_image_takes_little_memory():
     case = Case(Conv(input=image(16, 128, 128), batch=1, filters=1, kernel=9, padding=4), "forward")
     tracemalloc.start()
-    data.real_data(case)
+    real_data(case)
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 8 * 16 * 128 * 128 * 81 / 8

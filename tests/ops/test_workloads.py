@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from gpubench.measure.data import real_data, seeded
+from gpubench.measure.data import seeded
 from gpubench.ops import Case, Ctc, SoftmaxLoss
 from gpubench.ops.ctc import edit_distance
+from tests.datasets import real_data
 from tests.examples import modules, workloads
 from tests.shapes import WORKLOADS, random_workload, sequences
 

@@ -56,6 +56,7 @@ def test_prices_give_work_for_the_money_and_energy_says_where_it_is_from(cli):
         ("--price", "NVIDIA=1", "could be"),
         ("--price", "B200=1", "no device is called"),
         ("--price", "H100=1,500", "thousands"),
+        ("--price", "H100=30.000", "thousands"),
         ("--layer", "nothing", "no layer matches"),
         ("--dtype", "fp8", "no float8_e4m3"),
     ],
