@@ -218,8 +218,9 @@ def test_a_kernel_that_goes_wrong_only_among_others_fails_the_step(cli):
 
 @pytest.mark.gpu
 @pytest.mark.every_gpu
-def test_a_small_transformers_step_is_one_graph(cli):
-    cli("run", transformer(), "--device", "cuda", "--dtype", "float16", *QUICK, "--out", "r.json")
+def test_a_small_transformers_step_is_one_graph(cli, gpu):
+    dtype = "float16" if gpu.info.sm >= 80 else "float32"
+    cli("run", transformer(), "--device", "cuda", "--dtype", dtype, *QUICK, "--out", "r.json")
     (step,) = read_run("r.json").steps
     assert (step.status, step.timing.method, sum(step.launches.values())) == ("ok", "graph", 12)
 
