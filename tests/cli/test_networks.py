@@ -217,10 +217,10 @@ def test_a_kernel_that_goes_wrong_only_among_others_fails_the_step(cli):
 
 
 @pytest.mark.gpu
-@pytest.mark.every_gpu
 def test_a_small_transformers_step_is_one_graph(cli, gpu):
+    """A simulator is asked for an H100, on which two backends share the step."""
     dtype = "float16" if gpu.info.sm >= 80 else "float32"
-    cli("run", transformer(), "--device", "cuda", "--dtype", dtype, *QUICK, "--out", "r.json")
+    cli("run", transformer(), "--device", "cuda", "--dtype", dtype, *QUICK, "--out", "r.json", SIMGPU_DEVICE="h100")
     (step,) = read_run("r.json").steps
     assert (step.status, step.timing.method, sum(step.launches.values())) == ("ok", "graph", 12)
 

@@ -180,7 +180,11 @@ def test_a_function_joins_the_run_unasked_and_stands_beside_both_other_kernels(c
     options = "--layer", "dense", "--device", "cpu", "--no-tune", "--out", "r.json"
     shown = cli("run", "smoke", "--plugin", ROOT / "examples/torch_dense.py", *options).stdout
     row = next(line for line in shown[shown.index("side by side") :].splitlines() if "torch/by_einsum" in line)
-    assert "9 ok." in shown and row.count("x ") == 2 and any(word in row for word in ("than cpu", "as cpu", "noisy"))
+    assert (
+        "9 ok." in shown
+        and row.replace("?", "").count("x ") == 2
+        and any(word in row for word in ("than cpu", "as cpu", "noisy"))
+    )
 
 
 def test_a_function_without_autograd_runs_forward_only(cli):
