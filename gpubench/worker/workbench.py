@@ -81,9 +81,12 @@ class Workbench:
         return self._open[1]
 
     def reference(self, kernel: Kernel) -> Reference:
-        """A reference of the caller's own, which shares what earlier ones have kept."""
-        whole_layer = self._true_outputs or kernel.recomputes_forward
-        return Reference(kernel.case, whole_layer, None, self._shelf, self._ledger, self._reference_work)
+        """A reference of the caller's own. Where the host's memory is the device's, none of it stays with the last."""
+        whole_layer, shelf = self._true_outputs or kernel.recomputes_forward, self._shelf
+        if self.device.shares_host_memory:
+            shelf = Shelf()
+            return_freed_memory()
+        return Reference(kernel.case, whole_layer, None, shelf, self._ledger, self._reference_work)
 
     def free_device(self) -> None:
         """Gives back the device's memory. A host with memory of its own keeps its references."""
