@@ -20,6 +20,8 @@ from gpubench.worker.workbench import Workbench
 
 # A step so long that its usual samples would outlast this gets fewer. Each is already a sum of many launches.
 _SAMPLING_S = 30
+# A host that runs out of memory kills the worker, where a GPU refuses an allocation.
+_HEADROOM = 1.15
 
 
 def time_step(workbench: Workbench, request: TimeStep) -> Measured | Failed | Skipped:
@@ -76,8 +78,10 @@ def _on_own_buffers(workbench: Workbench, request: TimeStep, kernels: dict[Winne
     device = workbench.device
     parts = {one: _part(workbench, one, kernel) for one, kernel in kernels.items()}
     order = [parts[one] for one in request.order]
-    checking = max(map(_checking_bytes, parts.values())) if device.shares_host_memory else 0
-    if (needed := step_bytes(order, device) + checking) > (free := device.free_bytes()):
+    needed = step_bytes(order, device)
+    if device.shares_host_memory:
+        needed = int(_HEADROOM * (needed + max(map(_checking_bytes, parts.values()))))
+    if needed > (free := device.free_bytes()):
         return Skipped(
             f"its cases together need {size_text(needed)}, but {size_text(free)} is free; use a smaller --batch"
         )
