@@ -193,8 +193,12 @@ class TimeStep(Request[Measured | Failed | Skipped]):
     sampling: Sampling
 
     @property
+    def step_s(self) -> float:
+        return sum(one.median_ms for one in self.order) / 1e3
+
+    @property
     def expected_s(self) -> float:
-        return sum(one.median_ms for one in self.order) / 1e3 * (self.sampling.samples or 1)
+        return self.step_s * (self.sampling.samples or 1)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from gpubench.worker.workbench import Workbench
 
 # A step so long that its usual samples would outlast this gets fewer. Each is already a sum of many launches.
 _SAMPLING_S = 30
+_WARMS_ITSELF_S = 3  # warming up would take a whole step more, to no effect
 # A host that runs out of memory kills the worker, where a GPU refuses an allocation.
 _HEADROOM = 1.15
 
@@ -39,9 +40,10 @@ def _time_step(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Ke
     step = _chain(workbench, request, kernels) or _on_own_buffers(workbench, request, kernels)
     if isinstance(step, Skipped):
         return step
-    stopping, warm_up_s = request.sampling.stopping(workbench.device.info.kind), WARM_UP_S
-    if not request.sampling.samples and stopping.least * request.expected_s > _SAMPLING_S:
-        stopping, warm_up_s = replace(stopping, least=max(1, int(_SAMPLING_S / request.expected_s))), 0
+    stopping, step_s = request.sampling.stopping(workbench.device.info.kind), request.step_s
+    if not request.sampling.samples and stopping.least * step_s > _SAMPLING_S:
+        stopping = replace(stopping, least=max(1, int(_SAMPLING_S / step_s)))
+    warm_up_s = WARM_UP_S if step_s < _WARMS_ITSELF_S else 0
     step.poison()
     measured = _measured(workbench, step.timer, stopping, warm_up_s)
     labels = {kernel: one.job.label for one, kernel in kernels.items()}
