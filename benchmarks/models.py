@@ -1,6 +1,6 @@
 """How much of real models an import covers, and how near their layers' step comes to the module's own time.
 
-It needs the transformers library. The models are built from their configs, with random weights, for inference.
+It needs the models extra. The models are built from their configs, with random weights, for inference.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from gpubench.backends.torch.modules import load_model
 from gpubench.cli.modules import suite_of_module
 from gpubench.importers.found import Found
 from gpubench.importers.fusion import fuse
-from gpubench.importers.torch_model import trace
+from gpubench.importers.pytorch.tracer import trace
 
 LEAST_COVERED, MOST_APART = 0.9, 0.1
 Built = tuple[nn.Module, Any]
@@ -81,7 +81,7 @@ def unet() -> Built:
 def covered(source: str) -> float:
     """The share of the operators' time, in the second of two traces."""
     model = load_model(source)
-    nodes, batch = [trace(model) for _ in range(2)][-1]
+    nodes, batch, _ = [trace(model) for _ in range(2)][-1]
     fuse(nodes, batch, Found())
     return sum(node.seconds for node in nodes if node.op or node.is_absorbed) / sum(node.seconds for node in nodes)
 

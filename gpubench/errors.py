@@ -21,6 +21,10 @@ class MachineError(GpubenchError):
     exit_code = 3
 
 
+class Refusal(ValueError):
+    """An error in what is being read that names its cause already, and so is passed on as it is."""
+
+
 class RunWarning(UserWarning):
     """Raised in the worker for something that the user should hear of, and passed on to them."""
 

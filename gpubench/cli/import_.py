@@ -21,7 +21,7 @@ def import_(
         Path,
         Argument(
             metavar="FILE",
-            help="model.py:build or a .pt2, whose code is run; config.json; ONNX; a benchdnn list; a CSV.",
+            help="model.py:build or a .pt2, which is run; config.json or its folder; ONNX; a benchdnn list; a CSV.",
         ),
     ],
     out: Annotated[
@@ -46,10 +46,12 @@ def import_(
     """Make a suite from a model or a list of shapes, or results from published times."""
     from gpubench.importers import read_source
     from gpubench.importers.saving import as_suite, name_of, write_results, write_suite
+    from gpubench.importers.source import file_of
     from gpubench.suite.writer import clean
 
+    file = file_of(file)
     sizes = {name: size for name, _, size in (text.rpartition("=") for text in dim or ())}
-    if not all(name and size.isdecimal() and 0 < int(size[:12]) < 2**31 for name, size in sizes.items()):
+    if not all(name and size.isdecimal() and int(size[:12]) < 2**31 for name, size in sizes.items()):
         raise InputError(f"--dim: expected a name and a size, such as height=224; got {' '.join(dim or ())}")
     found = read_source(file, batch, {name: int(size) for name, size in sizes.items()}, mode and mode.value, steps)
     if found.times and not (out and out.suffix.lower() == ".toml"):

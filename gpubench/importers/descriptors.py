@@ -48,8 +48,14 @@ def _slide(numbers: dict[str, int], axis: str) -> Slide:
     before = numbers.get(f"p{axis}", max(total, 0) // 2)
     for after in (before, max(total - before, 0)):
         slide = Slide(size, kernel, stride, before, after, dilation)
-        if outputs in (None, slide.outputs):
-            return slide
+        if outputs not in (None, slide.outputs):
+            continue
+        if after > (kernel - 1) * dilation and after != numbers.get(f"p{axis}"):
+            raise ValueError(
+                f"o{axis}{outputs} would take a padding of {after}, in which whole windows lie. It looks like a "
+                "transposed convolution, for benchdnn's deconv driver, which is not read"
+            )
+        return slide
     raise ValueError(f"o{axis}{outputs} does not follow from the input, kernel, stride and padding")
 
 

@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpubench.ops import Case, Op
 from gpubench.suite import limits
@@ -24,22 +24,46 @@ class Found:
     times: list[Published] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
-    omissions: dict[str, Omission] = field(default_factory=dict)  # what was left out and is work
+    omissions: dict[object, Omission] = field(default_factory=dict)  # what was left out and is work, each kind once
     is_model: bool = False  # its layers are one network's step, rather than a list of shapes
+    parameters: int | None = None  # of the whole model, if they were counted in it
+    fallback_dtype: str | None = None  # for a device that lacks the layers' own
+    has_values: bool = True  # it is not on the meta device, so a module itself can be timed
 
     def add(
-        self, name: str, op: Op, repeat: int = 1, passes: tuple[str, ...] | None = None, dtype: str = "float32"
+        self,
+        name: str,
+        op: Op,
+        repeat: int = 1,
+        passes: tuple[str, ...] | None = None,
+        dtype: str = "float32",
+        tied: bool = False,
     ) -> None:
         limits.require_sane(op)
-        self.layers.append(Draft(name, op, repeat, passes, dtype))
+        self.layers.append(Draft(name, op, repeat, passes, dtype, tied))
 
-    def leave(self, what: str, flops: int = 0, moved_bytes: int = 0, is_product: bool = False) -> None:
-        """Something of the source that no layer stands for."""
-        self.left_out[what] += 1
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def leave(
+        self,
+        what: str,
+        flops: int = 0,
+        moved_bytes: int = 0,
+        is_product: bool = False,
+        is_backward: bool = False,
+        sizes: dict[str, Any] | None = None,
+    ) -> None:
+        """Something of the source that no layer stands for. A product with no FLOPs is one of unknown size."""
+        self.left_out[f"{what} (backward)" if is_backward else what] += 1
         if flops or moved_bytes or is_product:
-            held = self.omissions.get(what, Omission(what=clean(what), count=0, products=is_product))
+            kind = what, is_product, is_product and not flops, is_backward, *(sizes or {}).items()
+            held = self.omissions.get(kind) or Omission(
+                what=clean(what), count=0, products=is_product, backward=is_backward, sizes=sizes or {}
+            )
             more = {"count": held.count + 1, "flops": held.flops + flops, "bytes": held.bytes + moved_bytes}
-            self.omissions[what] = held.model_copy(update=more)
+            self.omissions[kind] = held.model_copy(update=more)
 
     def left_out_lines(self) -> list[str]:
         counts = [f"{clean(name)} x{count}".replace(" ", "\0") for name, count in self.left_out.most_common()]

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpubench.importers.graph import Mask, as_attention, as_image, as_rows
+from gpubench.importers.graph import as_attention, as_image, as_rows
+from gpubench.importers.masks import Mask
 from gpubench.importers.onnx_shapes import Shapes, attributes
 from gpubench.ops import (
     OPS,

@@ -9,13 +9,16 @@ from typing import Any
 
 import onnx.inliner
 
+from gpubench.importers.attention import share_keys
 from gpubench.importers.found import Found
-from gpubench.importers.fusion import fuse, share_keys
-from gpubench.importers.graph import Mask, Node, Value
+from gpubench.importers.fusion import fuse
+from gpubench.importers.graph import Node, Value
+from gpubench.importers.masks import Mask
 from gpubench.importers.onnx_file import load_graph
 from gpubench.importers.onnx_layers import Layers, Mismatch, NoLayer
 from gpubench.importers.onnx_shapes import Shapes, attributes
 from gpubench.importers.probing import ARITHMETIC
+from gpubench.importers.tally import tally
 from gpubench.ops import Attention
 
 _DTYPES = {"float": "float32", "float16": "float16", "bfloat16": "bfloat16"}
@@ -97,9 +100,11 @@ class _Graph:
         else:
             with suppress(ValueError, TypeError, LookupError):  # its attributes are malformed
                 self._classify(node, source)
-        if node.op is None and output.is_data and _PRODUCT.search(source.op_type):
+        is_foreign = not re.match(r"ai\.onnx|com\.microsoft|$", source.domain) and node.kind == "other"
+        if node.op is None and output.is_data and (is_foreign or _PRODUCT.search(source.op_type)):
             node.product_flops = _product_flops(node)
-        output.mask = None if node.op or node.kind == "softmax" else _mask(node, source)
+        if not node.op and node.kind != "softmax" and _is_causal(node, source):
+            output.mask = lambda plane: Mask(causal=True)
         return node
 
     def _classify(self, node: Node, source: Any) -> None:
@@ -134,7 +139,7 @@ class _Graph:
             share_keys(node, *node.inputs[1:3])
 
 
-def _mask(node: Node, source: Any) -> Mask | None:
+def _is_causal(node: Node, source: Any) -> bool:
     """A mask is worked out as the model runs. A triangle, or positions compared with positions, makes it causal."""
     compares = source.op_type.startswith(("Less", "Greater")) and all(
         1 < one.size < node.output.size for one in node.inputs
@@ -144,9 +149,7 @@ def _mask(node: Node, source: Any) -> Mask | None:
         source.op_type == "Slice" and not node.inputs[0].is_data and len(shape) == 4 and shape[2] == shape[3] > 1
     )
     is_triangle = source.op_type == "Trilu" or compares or slices_a_square
-    return (
-        Mask(causal=True) if is_triangle or (node.label != "Shape" and any(one.mask for one in node.inputs)) else None
-    )
+    return is_triangle or (node.label != "Shape" and any(one.mask for one in node.inputs))
 
 
 def _product_flops(node: Node) -> int:
@@ -188,7 +191,8 @@ def read_model(path: Path, batch: int | None, sizes: dict[str, int], passes: tup
     except Mismatch as mismatch:
         cause = "A Reshape before it may have a size frozen into it; export the model with that axis dynamic"
         raise ValueError(f"{mismatch}. {cause}") from None
-    fuse(nodes, own_batch, found, passes)
+    fuse(nodes, own_batch, found)
+    tally(nodes, found, lambda _, op: passes or (op.all_passes() if op.optional_passes else None))
     if shapes.batch_symbol and not batch:
         found.notes.append(f"The batch, '{shapes.batch_symbol}', is symbolic and was taken as 1; --batch sets it.")
     elif batch and not shapes.batch_symbol and found.layers:

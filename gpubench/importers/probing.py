@@ -34,6 +34,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 class Formula(NamedTuple):
     name: str  # an activation's function, layer_norm or rms_norm
+    source: Value
     last: Node
     nodes: frozenset[Node]
 
@@ -87,5 +88,5 @@ def formulas(nodes: Sequence[Node]) -> Iterator[Formula]:
             is_whole = readers <= probe.nodes and taken.isdisjoint(probe.nodes) and source.shape == node.output.shape
             if is_whole and (name := _name_of(probe.values)):
                 taken |= probe.nodes
-                yield Formula(name, node, probe.nodes)
+                yield Formula(name, source, node, probe.nodes)
                 break

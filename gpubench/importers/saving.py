@@ -30,7 +30,8 @@ def name_of(source: Path) -> str:
 def as_suite(found: Found, source: Path) -> tuple[Suite, str]:
     """What was found as a validated suite, and that suite's TOML."""
     comments = [f"Imported from {clean(source.name)}.", *map(clean, found.notes), *found.left_out_lines()]
-    top = {"name": name_of(source)} | ({"model": True} if found.is_model else {})
+    facts = {"model": found.is_model, "parameters": found.parameters, "fallback_dtype": found.fallback_dtype}
+    top = {"name": name_of(source)} | {key: value for key, value in facts.items() if value}
     text = suite_text(top, merged(found.layers), comments, list(found.omissions.values()))
     with blaming(f"{source}: as a suite"):
         return parse_suite(text, source), text

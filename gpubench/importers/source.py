@@ -1,5 +1,6 @@
 """Tells which kind of file a source is."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from gpubench.errors import blaming, missing_extra
 from gpubench.importers.benchdnn import is_list, read_descriptors
 from gpubench.importers.found import Found
-from gpubench.importers.hugging_face import read_config
+from gpubench.importers.hugging_face import Mode, Step, read_config
 from gpubench.importers.shapes import read_shapes
 from gpubench.suite import limits
 from gpubench.text import read_text
@@ -32,6 +33,12 @@ _NOT_READ = {
     ".toml": ("a suite already", "give it to gpubench run"),
     ".gz": ("compressed with gzip", "unpack it first"),
     ".zip": ("a zip archive, as PyTorch's files and Excel's workbooks also are", "unpack or export it first"),
+}
+_CONFIG_MODES: dict[str, Mode] = {
+    "prefill": "prefill",
+    "inference": "prefill",
+    "decode": "decode",
+    "training": "training",
 }
 _BY_OPENING = {
     b"PK\x03\x04": ".zip",
@@ -59,6 +66,11 @@ def is_module(source: str) -> bool:
     return bool(re.fullmatch(r".+\.py:\w+|.+\.(?i:pt2)", source))
 
 
+def file_of(path: Path) -> Path:
+    """A model's folder stands for its config.json."""
+    return path / "config.json" if os.path.isdir(path) else path  # noqa: PTH112 (Path raises on a name too long)
+
+
 def read_source(
     path: Path,
     batch: int | None = None,
@@ -67,6 +79,7 @@ def read_source(
     steps: int | None = None,
 ) -> Found:
     """Reads a model, table or list as layers, or raises InputError. `sizes` fix ONNX's symbolic dimensions."""
+    path = file_of(path)
     with blaming(str(path)):
         is_config, is_onnx = path.suffix.lower() == ".json", not is_module(str(path)) and _is_onnx(path)
         if sizes and not is_onnx:
@@ -74,7 +87,7 @@ def read_source(
         if not is_config and (steps or mode == "decode"):
             raise ValueError("--steps and --mode decode are for a config.json; any other model's inputs set them")
         if is_config:
-            found = read_config(read_text(path, limits.FILE_BYTES), mode, batch, steps)
+            (found,) = read_config(path, [Step(_CONFIG_MODES[mode or "prefill"], batch or 1, steps)])
         elif is_onnx:
             with missing_extra("onnx", "importing an ONNX model"):
                 from gpubench.importers.onnx_model import read_model
@@ -90,7 +103,7 @@ def read_source(
 def _read_module(source: str, mode: str | None) -> Found:
     Path(source if source.lower().endswith(".pt2") else source.rpartition(":")[0]).open("rb").close()
     with missing_extra("torch", "importing a PyTorch module"):
-        from gpubench.importers.torch_model import read_module
+        from gpubench.importers.pytorch.model import read_module
     return read_module(source, None if mode is None else mode == "training")
 
 

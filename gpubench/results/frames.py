@@ -61,7 +61,8 @@ def _against_ceilings(row: Any) -> Row:
 
 def left_out_columns(left_out: LeftOut | None) -> Row:
     shares = (left_out.flops_share, left_out.bytes_share) if left_out else (0.0, 0.0)
-    return {"left_out": str(left_out or ""), "left_out_flops": shares[0], "left_out_bytes": shares[1]}
+    flops_share = math.nan if left_out and not left_out.is_weighed else shares[0]
+    return {"left_out": str(left_out or ""), "left_out_flops": flops_share, "left_out_bytes": shares[1]}
 
 
 def _measured_steps(rows: list[Row]) -> list[float]:

@@ -64,9 +64,18 @@ def _chosen(names: list[str], options: Options) -> list[str]:
     return (asked or names)[:1] if options.chains else asked if options.kernels else names
 
 
+def _falls_back(entry: Entry, device: DeviceInfo) -> bool:
+    """Whether the device lacks the case's dtype, and its suite names another."""
+    dtype = entry.case.dtype
+    is_lacking = dtype != "float32" if device.kind == "cpu" else dtype in ("bfloat16", "tf32") and device.sm < 80
+    return is_lacking and entry.fallback_dtype is not None
+
+
 def _fitted(entry: Entry, device: DeviceInfo) -> Entry:
     """A health probe takes its size from the device. A CPU sustains the one dtype that it has."""
     case, is_cpu = entry.case, device.kind == "cpu"
+    if entry.fallback_dtype and _falls_back(entry, device):
+        return replace(entry, case=replace(case, dtype=entry.fallback_dtype))
     if not isinstance(case.op, Probe):
         return entry
     dtype = "float32" if is_cpu and isinstance(case.op, SustainedProduct) else case.dtype
@@ -135,6 +144,8 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
     with Supervisor(opening_of(options, timed), options.timeout, warn) as worker:
         hello = worker.hello()
         jobs, effort = jobs_of(entries, hello, options), options.effort(hello.device.kind, suite.trials)
+        for dtype in {entry.case.dtype for entry in entries if _falls_back(entry, hello.device)}:
+            warn(f"This device has no kernels in {dtype}, so the suite runs in {suite.fallback_dtype}.")
         for path in dump_paths(jobs, options.checking.dump).values():
             require_room(path, Content.DUMP, options.force)
         recorder, complete = Recorder(suite, hello, options.labels, timed, warn), False

@@ -45,22 +45,28 @@ class Layer:
 
 
 class LeftOut(Struct, kw_only=True):
-    """What a suite lacks of its model, as shares of the whole model's forward pass."""
+    """What a suite lacks of its model, as shares of the whole model's work."""
 
     what: list[str]  # the heaviest first
     flops_share: float
     bytes_share: float
     products: bool
-    is_weighed: bool = True  # no product of unknown size is among it
+    is_weighed: bool = True  # no work of unknown size is among it
+    unknown: list[str] = []  # which of `what` that is
 
     def __str__(self) -> str:
+        if not self.is_weighed:  # any share would be a guess
+            known = [what for what in self.what if what not in self.unknown] if self.unknown else []
+            return (
+                f"Left out of the step: work of unknown size ({listing(self.unknown or self.what)})"
+                f"{f', and {listing(known)}' if known else ''}. It may be most of the model, so this is NOT the "
+                "model's time."
+            )
         flops, moved = (
             f"{share:.1%}" if share >= 0.0005 or not share else "under 0.1%"
             for share in (self.flops_share, self.bytes_share)
         )
-        amount = (
-            f"{'' if self.is_weighed else 'at least '}{flops} of the model's FLOPs and {moved} of its memory traffic"
-        )
+        amount = f"{flops} of the model's FLOPs and {moved} of its memory traffic"
         warning = " Matrix products are among it, so this is NOT the model's time." * self.products
         return f"Left out of the step: {amount} ({listing(self.what)}).{warning}"
 
@@ -74,30 +80,39 @@ class Suite:
     description: str = ""
     is_model: bool = False  # its layers are one network's step, so they can change their batch only together
     omissions: tuple[Omission, ...] = ()
+    counted_parameters: int | None = None  # in the model itself, where an import could count them
+    fallback_dtype: str | None = None  # for a device that lacks a layer's own
     module: str | None = None  # the PyTorch module that it was read from, to time beside it. No file can set this
 
     @property
     def parameters(self) -> int:
         own = sum(layer.repeat * layer.op.parameters for layer in self.layers if not layer.tied)
-        return own + sum(one.parameters for one in self.omissions)
+        return self.counted_parameters or own + sum(one.parameters for one in self.omissions)
 
     @property
     def left_out(self) -> LeftOut | None:
         if not self.omissions:
             return None
-        cases = [(layer.repeat, Case(layer.op, "forward", layer.dtypes[0])) for layer in self.layers]
+        has_backward = any(one.backward for one in self.omissions)  # without it, forward passes are set side by side
+        cases = [
+            (layer.repeat, Case(layer.op, pass_, layer.dtypes[0]))
+            for layer in self.layers
+            for pass_ in (layer.passes if has_backward else ["forward"])
+        ]
         flops, moved = (sum(getattr(one, name) for one in self.omissions) for name in ("flops", "bytes"))
         all_flops = flops + sum(repeat * case.flops for repeat, case in cases) or 1
         all_bytes = moved + sum(repeat * case.bytes for repeat, case in cases) or 1
         heaviest = sorted(
             self.omissions, key=lambda one: (one.products, one.flops / all_flops + one.bytes / all_bytes)
         )[::-1]
+        unknown = list(dict.fromkeys(one.what for one in heaviest if one.is_unknown))
         return LeftOut(
-            what=[one.what for one in heaviest],
+            what=list(dict.fromkeys(one.what for one in heaviest)),
             flops_share=flops / all_flops,
             bytes_share=moved / all_bytes,
             products=any(one.products for one in heaviest),
-            is_weighed=all(one.flops for one in heaviest if one.products),
+            is_weighed=not unknown,
+            unknown=unknown,
         )
 
 
@@ -119,6 +134,7 @@ class Entry:
     share: float | None = None
     sweep: dict[str, int] = field(default_factory=dict, hash=False)
     tied: bool = False
+    fallback_dtype: str | None = None  # its suite's, unless --dtype chose the case's
 
     @property
     def weight(self) -> int:

@@ -82,6 +82,8 @@ def _suite_of(table: dict[str, Any], path: Path) -> Suite:
         keys.description,
         keys.model,
         tuple(keys.left_out),
+        keys.parameters,
+        keys.fallback_dtype,
     )
 
 

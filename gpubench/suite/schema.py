@@ -98,14 +98,20 @@ _Amount = Annotated[int, Field(strict=True, ge=0), BeforeValidator(whole)]
 
 
 class Omission(Fields):
-    """Part of a model that no layer stands for, with the work of its forward pass at the suite's batch."""
+    """Part of a model that no layer stands for, with its work at the suite's batch."""
 
     what: _Name
     count: _Amount = 1
     flops: _Amount = 0
     bytes: _Amount = 0
     parameters: _Amount = 0
-    products: Switch = False  # it has matrix products, of unknown size if `flops` is 0
+    products: Switch = False  # it has matrix products, or if `flops` is 0, work of unknown size that may be some
+    backward: Switch = False  # it is work of the backward pass, and not of the forward one
+    sizes: dict[str, bool | int | float | str] = Field(default_factory=dict)  # of each of them, for the reader
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.products and not self.flops
 
     def scaled(self, factor: float) -> "Omission":
         return self.model_copy(update={"flops": round(self.flops * factor), "bytes": round(self.bytes * factor)})
@@ -116,6 +122,8 @@ class SuiteKeys(Inherited):
     description: str = ""
     trials: Count | None = None
     model: Switch = False
+    parameters: _Amount | None = None
+    fallback_dtype: Annotated[str, BeforeValidator(dtype_name)] | None = None
     left_out: list[Omission] = Field(default_factory=list)
     layer: list[dict[str, Any]] = Field(default_factory=list)
 

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from gpubench.errors import InputError, blaming, suggest
@@ -50,6 +50,8 @@ def expand(suite: Suite, selection: Selection | None = None) -> list[Entry]:
         )
     with blaming(suite.source):
         entries = (entry for layer in layers for entry in _entries(layer, batches, dtypes, passes))
+        if suite.fallback_dtype and not dtypes:
+            entries = (replace(entry, fallback_dtype=suite.fallback_dtype) for entry in entries)
         chosen = list(itertools.islice(entries, limits.CASES + 1))
         limits.require_within(len(chosen), limits.CASES, "or more cases after sweeps")
     return chosen

@@ -6,6 +6,21 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+GIVEN = []  # what a test has a model's file return
+
+
+class Does(nn.Module):
+    """A function of this module and its inputs, with whatever parts it needs."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
 
 class SpeltRms(nn.Module):
     def __init__(self, width):

@@ -48,6 +48,7 @@ def exported(module, x, **options):
 
 
 def configured(config, **options):
+    pytest.importorskip("transformers", reason="needs torch and transformers")
     Path("config.json").write_text(json.dumps(config))
     return suite_of("config.json", **options)
 

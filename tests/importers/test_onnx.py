@@ -202,3 +202,13 @@ def test_any_damage_gives_a_suite_or_a_clean_error(workdir, changes, length):
     Path("m.onnx").write_bytes(content[: 1500 - length])
     with suppress(InputError):
         assert imported("m.onnx")[0]
+
+
+def test_a_cache_may_be_empty_and_a_node_of_another_domain_is_unknown_work(cli):
+    text = """<ir_version: 8, opset_import: ["" : 17, "mine" : 1]>
+        g (float[1,3,4] x, float[1,past_len,4] past) => (float[1,3,n] y, float[1,3,n] z) {
+        keys = Concat<axis = 1>(past, x)  turned = Transpose<perm = [0, 2, 1]>(keys)  y = MatMul(x, turned)
+        z = mine.Fused(y) }"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    assert "unknown size (Fused" in cli("import", "m.onnx", "--dim", "past_len=0").stderr
+    assert [(layer.op.m, layer.op.n) for layer in load_suite("m.toml").layers] == [(3, 3)]

@@ -52,6 +52,8 @@ def test_included_lists_are_followed_under_the_options_before_them(workdir):
     [
         ("--deconv ic2ih5oc3oh7kh3", "list", "deconv"),
         ("ic2ih5oc3oh7kh3", "deconv/shapes_2d", "deconv"),
+        ("mb1ic6iw7oc3ow21kw3sw3pw0", "list", "deconv"),
+        ("ic2ih4oc3oh8kh4sh2", "list", "deconv"),
         ("mb2ic4ih8kh2sh2", "list", "pool"),
         ("l1t8mb2sic16", "list", "rnn"),
         ("--softmax 8x16", "list", "softmax"),

@@ -1,13 +1,10 @@
 """Every total says what it leaves out."""
 
-import json
 from pathlib import Path
 
 import pytest
 
 from gpubench import load_suite
-from gpubench.errors import InputError
-from gpubench.importers import read_source
 from tests.runs import case, save
 
 LAYERS = [{"name": f"layer{index}", "passes": ["forward"]} for index in range(2)]
@@ -43,6 +40,13 @@ def test_products_that_were_left_out_stand_in_every_format_and_take_the_rate_awa
         assert "95.0% of the model" in " ".join(cli(*command, "--format", format_).stdout.split())
 
 
+def test_work_of_unknown_size_is_given_no_share_and_takes_the_rate_away(cli):
+    left_out = LEFT_OUT | {"what": ["mine::ffn", "cat"], "unknown": ["mine::ffn"], "is_weighed": False}
+    assert totals(cli, [1.0, 3.0], left_out=left_out)[0] == ["backend", "forward", "sum"]
+    shown = " ".join(cli("report", "r.json").stdout.split())
+    assert "work of unknown size (mine::ffn), and cat" in shown and "95.0%" not in shown
+
+
 def test_a_quantised_model_warns_and_its_suite_keeps_what_it_lacks(cli):
     onnx = pytest.importorskip("onnx")
     text = """<ir_version: 8, opset_import: ["" : 17]> g (float[1,2] x) => (int32[1,2] y) <int8[2,2] w = {1,2,3,4}> {
@@ -64,36 +68,3 @@ def test_a_quantised_model_warns_and_its_suite_keeps_what_it_lacks(cli):
 )
 def test_each_whole_model_has_its_parameters(name, parameters):
     assert load_suite(name).parameters == parameters
-
-
-def configured(mode=None, steps=None, **config):
-    Path("config.json").write_text(json.dumps(config))
-    return read_source(Path("config.json"), mode=mode, steps=steps).layers
-
-
-SMALL = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50}
-
-
-def test_a_config_keeps_what_sets_its_family_apart(workdir):
-    def one(name, **config):
-        return next(layer.op for layer in configured("decode", 100, **SMALL | config) if layer.name == name)
-
-    assert one("query", model_type="qwen2").bias and not one("query", model_type="llama").bias
-    attention = one("attention", model_type="mistral", sliding_window=30, head_dim=16)
-    assert (attention.steps, attention.keys, attention.window, attention.head_size) == (1, 100, 30, 16)
-    assert sum(layer.repeat * layer.op.parameters for layer in configured(model_type="bert")) == 109_482_240
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"model_type": "t5"}, "'t5' is not one of"),
-        ({"model_type": "llama"}, "hidden_size is missing"),
-        ({"model_type": "bert", "mode": "decode"}, "does not decode"),
-        ({"model_type": "gpt2", "steps": 5000}, "only 1024 positions"),
-        ({"format": 1}, "not a Hugging Face config"),
-    ],
-)
-def test_a_config_that_cannot_be_built_says_why(workdir, config, message):
-    with pytest.raises(InputError, match=message):
-        configured(**config)

@@ -1,8 +1,10 @@
 """Loads a user's PyTorch module, which runs their code, and launches it as one kernel."""
 
+import copy
 import runpy
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +13,9 @@ from torch.utils import _pytree as pytree
 
 from gpubench.backends import Launch, Tile
 from gpubench.backends.torch.graphs import Results
+from gpubench.backends.torch.state import Snapshot, reachable
 from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
+from gpubench.errors import Refusal
 
 _FORM = "it must return (module, example_inputs), where the inputs are a tensor, a tuple or a dict of keywords"
 
@@ -27,11 +31,49 @@ class Model(NamedTuple):
 
     @property
     def inputs(self) -> list[Any]:
-        return tensors_in((self.arguments, self.keywords))
+        """With those inside an object such as a cache."""
+        return _tensors_under((self.arguments, self.keywords))
+
+    @property
+    def learning(self) -> list[Any]:
+        """The tensors in which a backward pass leaves a gradient."""
+        return [one for one in (*self.module.parameters(), *self.inputs) if one.requires_grad and one.is_leaf]
+
+    def on(self, device: Any) -> "Model":
+        """Its inputs are cut off from any graph that made them, which a backward pass could go through only once."""
+        foreign = [one for one in self.inputs if one.device != device or not one.is_leaf]
+        moved = {id(one): one.detach().to(device).requires_grad_(one.requires_grad) for one in foreign}
+        inputs = self.arguments, self.keywords
+        inputs = copy.deepcopy(inputs, moved | {id(self.module): self.module}) if moved else inputs
+        return Model(self.module.to(device), *inputs, self.trains)
 
 
-def tensors_in(nested: Any) -> list[Any]:
-    return [leaf for leaf in pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+def _tensors_under(root: Any) -> list[Any]:
+    return [one for one in reachable(root) if isinstance(one, torch.Tensor)]
+
+
+def results_in(returned: Any) -> list[Any]:
+    """The tensors that a module returned. One inside an object, such as a cache, counts only if there is no other."""
+    return [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor)] or _tensors_under(returned)
+
+
+def learning_from(returned: Any) -> list[Any]:
+    """The results that a backward pass starts from: the one called loss, or else all that need a gradient."""
+    loss = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", None)
+    return [one for one in results_in(returned if loss is None else loss) if one.requires_grad]
+
+
+@contextmanager
+def gradients_aside(learning: list[Any]) -> Iterator[None]:
+    """A backward pass inside starts with no gradients, and leaves none. Only `backward` runs every checkpoint."""
+    held = [one.grad for one in learning]
+    for one in learning:
+        one.grad = None
+    try:
+        yield
+    finally:
+        for one, gradient in zip(learning, held, strict=True):
+            one.grad = gradient
 
 
 def load_model(source: str) -> Model:
@@ -39,20 +81,25 @@ def load_model(source: str) -> Model:
     if source.lower().endswith(".pt2"):
         program = torch.export.load(source)
         if not program.example_inputs:
-            raise ValueError("it was saved without its example inputs")
+            raise Refusal("it was saved without its example inputs")
         return Model(program.module(), program.example_inputs[0], program.example_inputs[1], False)
     file, _, name = source.rpartition(":")
     sys.path.append(str(Path(file).resolve().parent))
     build = runpy.run_path(file, run_name="gpubench_model").get(name)
     if not callable(build):
-        raise ValueError(f"it has no function called '{name}'")
+        raise Refusal(f"it has no function called '{name}'")
     built = build()
     if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], torch.nn.Module)):
-        raise ValueError(f"{name}() gave {type(built).__name__}, but {_FORM}")
+        raise Refusal(f"{name}() gave {type(built).__name__}, but {_FORM}")
     module, inputs = built
     if isinstance(inputs, Mapping):
-        return Model(module, (), dict(inputs), module.training)
-    return Model(module, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, module.training)
+        model = Model(module, (), dict(inputs), module.training)
+    else:
+        model = Model(module, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, module.training)
+    if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        with torch.no_grad():
+            model()  # which is how a lazy module finishes building itself
+    return model
 
 
 class ModuleKernel(TorchKernel):
@@ -62,28 +109,31 @@ class ModuleKernel(TorchKernel):
         raise NotImplementedError("a module brings its own inputs")
 
     def launch_of(self, source: str, trains: bool) -> tuple[Launch, list[Any]]:
-        """The launch, and a list that holds its latest results."""
+        """The launch, and a list that holds its latest results. A launch ends by undoing what it changed."""
         model = load_model(source)
         self._configure()  # after the user's file, which may set flags of its own
         with self._in_place():
-            place = torch.device(self.device.label)
-            moved = pytree.tree_map_only(
-                torch.Tensor, lambda tensor: tensor.to(place), (model.arguments, model.keywords)
-            )
-            model = Model(model.module.to(place), moved[0], moved[1], trains)
-        # A suite's first layer runs its gradient pass too.
-        learning = [
-            one.requires_grad_(trains) for one in (*model.module.parameters(), *model.inputs) if one.is_floating_point()
-        ]
-        arriving: list[Any] = []
+            model = model.on(torch.device(self.device.label))
+        learning, arriving = model.learning if trains else [], list[Any]()
+
+        def run() -> tuple[Any, ...]:
+            with gradients_aside(learning), torch.set_grad_enabled(trains):
+                returned = model()
+                if ends := learning_from(returned) if trains else []:
+                    arriving[:] = arriving or [torch.rand_like(one) / one.numel() for one in ends]
+                    torch.autograd.backward(ends, arriving)
+            return tuple(one.detach() for one in results_in(returned))
+
+        with self._in_place():
+            before = Snapshot(model)
+            run()
+            undo = before.undoing()
+            undo()
 
         def step() -> tuple[Any, ...]:
-            with torch.set_grad_enabled(trains):
-                returned = tensors_in(model())
-                if outputs := [one for one in returned if one.requires_grad]:
-                    arriving[:] = arriving or [torch.rand_like(one) / one.numel() for one in outputs]
-                    torch.autograd.grad(outputs, learning, arriving, allow_unused=True)
-            return tuple(one.detach() for one in returned)
+            returned = run()
+            undo()
+            return returned
 
         results = Results()
         return self._launch(step, results), results.tensors

@@ -1,4 +1,4 @@
-"""The ATen operators that are layers as they stand. Each function gets the operator's arguments by name."""
+"""The ATen operators that are layers as they stand. Each function raises ValueError for a call that is none."""
 
 import math
 from collections.abc import Callable
@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from gpubench.importers.graph import Mask, as_attention, as_image, as_rows
-from gpubench.ops import OPS, Attention, BatchNorm, Dense, Embedding, GroupNorm, Matmul, Op, Sequences
+from gpubench.importers.graph import as_image, as_rows
+from gpubench.importers.pytorch.calls import Call
+from gpubench.ops import OPS, BatchNorm, Dense, Embedding, GroupNorm, Matmul, Op, Sequences
 from gpubench.suite.schema import validate
 
 
 class AtenCall:
-    """One call of an operator."""
+    """A call, with what the graph knows of it."""
 
-    def __init__(self, name: str, arguments: dict[str, Any], batch: int, is_data: Callable[[Any], bool]) -> None:
-        self.name, self.arguments, self.batch, self.is_data = name, arguments, batch, is_data
-        self.shape = tuple(next(iter(arguments.values())).shape)
+    def __init__(self, call: Call, batch: int, is_data: Callable[[Any], bool]) -> None:
+        self.name, self.arguments, self.tensors = call.name, call.arguments, call.inputs
+        self.batch, self.is_data, self.shape = batch, is_data, tuple(call.inputs[0].shape)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -29,33 +30,27 @@ class AtenCall:
         return [fill, *values * (axes // len(values))][-2:]
 
 
-def read_mask(tensor: Any) -> Mask | None:
-    """Which way it hides keys, if that is causal or not at all."""
-    if tensor is None or tensor.is_meta or tensor.ndim < 2:
-        return None
-    plane = tensor[(0,) * (tensor.ndim - 2)].cpu()
-    shown = (plane > -1e3 if plane.is_floating_point() else plane != 0).numpy()
-    queries, keys = shown.shape
-    for seen in (shown, ~shown) if not plane.is_floating_point() else (shown,):
-        window, ones = int(seen[-1].sum()), np.ones_like(seen)
-        if seen.all():
-            return Mask()
-        if window and np.array_equal(seen, np.triu(np.tril(ones, keys - queries), keys - queries - window + 1)):
-            return Mask(True, window if window < keys else None)
-    return None
+def backward_passes(call: Call) -> frozenset[str]:
+    """Those that the call's operands ask for. A product's first has the gradient pass, its second the coefficient."""
+    if call.name in RECURRENT:  # whose gradient pass goes back through the steps, as its weights need too
+        has_learning = any(one.requires_grad for one in call["params"])
+        return frozenset(["gradient", *["coefficient"] * has_learning])
+    maker = MAKERS.get(call.name)
+    if maker not in (_linear, _product, _convolution):
+        return frozenset(["coefficient" if maker is _embedding else "gradient"])
+    operands = zip(("gradient", "coefficient"), call.inputs[-2:] if maker is _product else call.inputs, strict=False)
+    return frozenset(name for name, tensor in operands if tensor.requires_grad)
 
 
 def _linear(call: AtenCall) -> Op:
+    n, k = (1, *call["weight"].shape)[-2:]
     if call.is_data(call["weight"]):
-        rows, (n, k) = math.prod(call.shape[:-1]), call["weight"].shape
-        return validate(Matmul, {"m": rows, "n": n, "k": k, "transpose_b": True})
-    return validate(
-        Dense, as_rows(call.shape, call.batch) | {"units": len(call["weight"]), "bias": call["bias"] is not None}
-    )
+        return validate(Matmul, {"m": math.prod(call.shape[:-1]), "n": n, "k": k, "transpose_b": True})
+    return validate(Dense, as_rows(call.shape, call.batch) | {"units": n, "bias": call["bias"] is not None})
 
 
 def _product(call: AtenCall) -> Op:
-    *bias, left, right = (value for value in call.arguments.values() if hasattr(value, "shape"))
+    *bias, left, right = call.tensors
     a, b = (1, *left.shape)[-max(left.ndim, 2) :], (*right.shape, 1)[: max(right.ndim, 2)]
     if len(b) == 2 and not call.is_data(right):
         return validate(Dense, as_rows(a, call.batch) | {"units": b[1], "bias": bool(bias)})
@@ -123,17 +118,15 @@ def _group_norm(call: AtenCall) -> Op:
     return validate(GroupNorm, as_image(call.shape) | {"eps": call["eps"], "groups": groups})
 
 
-def _attention(call: AtenCall) -> Op:
-    keys = tuple(call["key"].shape)
-    if call["value"].shape[-1] != call.shape[-1]:
-        raise ValueError("values of another size")
-    if call["is_causal"]:  # which lines the first query up with the first key, so later keys are never seen
-        keys = (*keys[:-2], min(keys[-2], call.shape[-2]), keys[-1])
-    mask = Mask(causal=True) if call["is_causal"] else read_mask(call["attn_mask"])
-    return validate(Attention, as_attention(call.shape, keys, call.batch, mask))
+def _loss(call: AtenCall) -> Op:
+    if len(call.shape) != 2 or call["target"].is_floating_point():
+        raise ValueError("")
+    return validate(OPS["softmax_loss"], as_rows(call.shape, call.batch))
 
 
 def _embedding(call: AtenCall) -> Op:
+    if not call.is_data(call["indices"]) and call["indices"].shape[:1] != (call.batch,):
+        raise ValueError("once for the batch")
     rows = as_rows((*call["indices"].shape, 1), call.batch, has_steps=True)
     source = validate(Sequences, {"steps": rows["input"].steps, "vocabulary": call.shape[0]})
     return validate(Embedding, rows | {"input": source, "units": call.shape[1]})
@@ -154,10 +147,10 @@ def recurrent_layers(call: AtenCall) -> list[Op]:
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 MAKERS: dict[str, Callable[[AtenCall], Op]] = {
     "linear": _linear,
-    "convolution": _convolution,
+    **dict.fromkeys(("convolution", "_convolution"), _convolution),
     "embedding": _embedding,
-    "scaled_dot_product_attention": _attention,
-    **dict.fromkeys(("matmul", "mm", "bmm", "addmm", "baddbmm"), _product),
+    "cross_entropy_loss": _loss,
+    **dict.fromkeys(("matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"), _product),
     **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool2d_with_indices", "avg_pool1d", "avg_pool2d"), _pool),
     **dict.fromkeys(("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "mean"), _global_pool),
     **dict.fromkeys(("layer_norm", "native_layer_norm", "rms_norm"), _row_norm),

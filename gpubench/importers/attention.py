@@ -1,0 +1,147 @@
+"""Makes one layer of attention, whether a model has it as one node or spells it out."""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from gpubench.importers.found import Found
+from gpubench.importers.graph import Gap, Node, Value, as_attention, moves_before
+from gpubench.importers.masks import Mask
+from gpubench.ops import Attention
+from gpubench.suite.schema import validate
+
+_MASKING = ("add", "sub", "where")
+_BEFORE_SOFTMAX = (*_MASKING, "view", "copy", "expand", "mul", "div", "tanh", "clip")
+_AFTER_SOFTMAX = ("view", "copy", "expand", "mul", "where", "dropout")
+_LONGEST_PATH = 16
+_UNREAD = "Attention adds something to its scores whose values are not known, which was taken to hide no key."
+_INEXACT = (
+    "An attention mask is no plain window or causal mask, or differs between heads or sequences. "
+    "Its layer has the tightest such pattern that covers it, and so does more work than the mask needs."
+)
+
+
+def join_fused(node: Node, batch: int, found: Found) -> None:
+    """A node whose inputs are the queries, keys and values."""
+    q, k, v = node.inputs[:3]
+    assert q.shape and k.shape and node.output.shape
+    queries = (*node.output.shape[:-1], q.shape[-1])
+    mask = _mask_of([node.output] * bool(node.output.mask), (q.shape[-2], k.shape[-2]), found)
+    _become(node, _unpacked(q, k) or queries, k.shape, v, batch, mask, [])
+    share_keys(node, k, v)
+
+
+def join_spelt_out(softmax: Node, batch: int, found: Found) -> None:
+    """A product, any scale, soft cap, mask and sinks, a softmax, and another product."""
+    before, after = _back_to_product(softmax.inputs[0]), _on_to_product(softmax.output)
+    if not before or not after:
+        return
+    (q, k), v, scores, last = before[0].inputs[-2:], after[-1].inputs[1], before[0].output, after[-1]
+    if not (q.shape and k.shape and v.shape and scores.shape) or min(map(len, (q.shape, k.shape, v.shape))) < 2:
+        return
+    if v.shape[-2] != k.shape[-1] or last.output.size * v.shape[-2] != scores.size * v.shape[-1]:
+        return
+    masked = [node.output for node in before if node.kind in _MASKING and not _takes_off_the_peak(node)]
+    mask = _mask_of([scores] * (len(before[0].inputs) > 2) + masked, scores.shape[-2:], found)
+    scales = [node for one in (q, k) for node in moves_before(one) if node.kind in ("mul", "div")]
+    asides = [
+        reader for node in (*before, softmax) for reader in node.output.readers if reader.kind in ("isnan", "max")
+    ]
+    queries, keys = (*scores.shape[:-1], q.shape[-1]), (*k.shape[:-2], k.shape[-1], k.shape[-2])
+    _become(last, queries, keys, v, batch, mask, [*before, softmax, *after, *scales, *asides])
+    share_keys(last, k, v)
+
+
+def share_keys(attention: Node, k: Value, v: Value) -> None:
+    """Keys that were repeated for a group of heads are one head of keys."""
+    gap, op = attention.gap, attention.op
+    fields = gap.fields if gap else vars(op)
+    key_heads = fields["kv_heads"] or fields["heads"]
+    for value in (k, v):
+        moves = list(moves_before(value))
+        for count, node in enumerate(moves, 1):
+            group = node.output.size // max(node.inputs[0].size, 1)
+            if node.kind == "expand" and group > 1 and key_heads % group == 0:
+                shared = {"kv_heads": key_heads // group}
+                attention.op = op and op.model_copy(update=shared)
+                attention.gap = gap and gap._replace(fields=gap.fields | shared)
+                attention.absorb(moves[:count])
+                break
+
+
+def _become(
+    node: Node, q: tuple[int, ...], k: tuple[int, ...], v: Value, batch: int, mask: Mask, parts: list[Node]
+) -> None:
+    """A layer, with a gap for whatever the attention op has no field for."""
+    assert v.shape
+    fields = as_attention(q, k, batch, mask)
+    op, value_size, extras = validate(Attention, fields), v.shape[-1], _extras(parts)
+    node.absorb(parts)
+    node.kind, node.share = "layer", Fraction(op.pairs, q[-2] * k[-2])
+    if value_size != op.head_size:
+        flops = op.flops("forward") * (op.head_size + value_size) // (2 * op.head_size)
+        rows = math.prod(q[:-1]) + math.prod(k[:-2]) * op.key_count
+        moved = rows * (op.head_size + value_size) * v.itemsize
+        sizes = fields | extras | {"value_size": value_size}
+        node.op, node.gap = None, Gap("attention with values of another size", flops, moved, True, op.name, sizes)
+    elif extras:
+        what, scores = f"attention's {' and '.join(extras)}", op.batch * op.heads * op.pairs
+        flops = 3 * scores if "softcap" in extras else math.prod(q[:-1])
+        node.op, node.gap = op, Gap(what, flops, 0, False, op.name, fields | extras)
+    else:
+        node.op = op
+
+
+def _extras(path: list[Node]) -> dict[str, Any]:
+    """A soft cap is a tanh times a number. Sinks are a column that is joined to the scores."""
+    scaled = [reader for node in path if node.kind == "tanh" for reader in node.output.readers if reader in path]
+    caps = [one.scalar for node in scaled if node.kind == "mul" for one in node.inputs if one.scalar]
+    extras: dict[str, Any] = {"softcap": float(caps[0]) if caps else 1.0} if scaled else {}
+    return extras | ({"sinks": True} if any(node.kind == "cat" for node in path) else {})
+
+
+def _mask_of(masked: Sequence[Value], plane: tuple[int, ...], found: Found) -> Mask:
+    """Each value has the masks of those before it, so the last that can be read is the whole."""
+    readers: list[Callable[[tuple[int, ...]], Mask | None] | None] = [value.mask for value in masked]
+    masks = [reader and reader(plane) for reader in readers]
+    mask = next(filter(None, reversed(masks)), Mask())
+    if masks and not masks[-1]:
+        found.note(_UNREAD)
+    if not mask.is_exact:
+        found.note(_INEXACT)
+    return mask
+
+
+def _unpacked(q: Value, k: Value) -> tuple[int, ...] | None:
+    """The shape of one query a head, where those of a group of heads were stacked as if they were steps."""
+    source = q.producer.inputs[0].shape if q.producer and q.producer.kind == "view" else None
+    if not (source and q.shape and k.shape and len(source) == len(q.shape) == 4):
+        return None
+    return source if source == (q.shape[0], k.shape[1] * q.shape[2], 1, q.shape[3]) else None
+
+
+def _takes_off_the_peak(node: Node) -> bool:
+    return node.kind == "sub" and any(one.producer and one.producer.kind == "max" for one in node.inputs)
+
+
+def _back_to_product(value: Value, depth: int = 0) -> list[Node] | None:
+    node = value.producer
+    if node is None or depth > _LONGEST_PATH or node.is_absorbed:
+        return None
+    if node.kind == "matmul":
+        return [node]
+    if node.kind == "cat" and len(node.inputs) == 2 and (node.inputs[1].shape or ())[-1:] == (1,):
+        sources = node.inputs[:1]
+    else:
+        sources = [one for one in node.inputs if one.size == value.size and node.kind in _BEFORE_SOFTMAX]
+    return next(([*path, node] for one in sources if (path := _back_to_product(one, depth + 1))), None)
+
+
+def _on_to_product(value: Value, depth: int = 0) -> list[Node] | None:
+    for node in value.readers if depth <= _LONGEST_PATH else ():
+        if node.kind == "matmul" and node.inputs[0] is value and not node.is_absorbed:
+            return [node]
+        if node.kind in _AFTER_SOFTMAX and (path := _on_to_product(node.output, depth + 1)):
+            return [node, *path]
+    return None

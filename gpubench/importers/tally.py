@@ -1,0 +1,58 @@
+"""Enters each node of a fused graph as a layer, or as left out with its size."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpubench.importers.found import Found
+from gpubench.importers.graph import FREE, Gap, Node, Weight
+from gpubench.ops import Op
+from gpubench.ops.inputs import Input
+
+Passes = Callable[[Node, Op], tuple[str, ...] | None]  # those that a layer runs; None for its op's usual ones
+
+
+def tally(nodes: Sequence[Node], found: Found, passes: Passes) -> None:
+    whole = [node for node in nodes if not node.is_absorbed]
+    kinds = Counter(name for name, _ in {(node.name, node.op.name) for node in whole if node.op})
+    held: set[Weight] = set()
+    for node in whole:
+        if node.op:
+            name = f"{node.name}.{node.op.name}".lstrip(".") if kinds[node.name] > 1 else node.name
+            weights = {one.weight for part in node.group for one in part.inputs if one.weight}
+            is_tied = bool(weights) and max(weights, key=lambda one: one.size) in held and node.op.parameters > 0
+            held |= weights
+            for op in (*node.stacked, node.op):
+                found.add(name, op, 1, passes(node, op), node.dtype or node.output.dtype or "float32", is_tied)
+        if gap := node.gap or (None if node.op else _plain_gap(node)):
+            sizes = _sizes(gap.fields)
+            found.leave(gap.what, gap.flops, gap.moved_bytes, gap.is_product, node.is_in_backward, sizes)
+        if not node.op:
+            _leave_backward(node, found)
+
+
+def _plain_gap(node: Node) -> Gap | None:
+    """The work of a node that is no layer. One that only rearranges or makes a single number has none."""
+    is_product = node.product_flops is not None
+    if not is_product and (node.kind in FREE or (node.output.size == 1 and not node.output.is_data)):
+        return None
+    return Gap(node.label, node.flops, node.moved_bytes * (node.kind != "constant"), is_product)
+
+
+def _leave_backward(node: Node, found: Found) -> None:
+    runs = [part.backward for part in node.group if part.backward and part.backward.has_run]
+    what, counted = node.gap.what if node.gap else node.label, sum(run.counted for run in runs)
+    # The backward pass of a fused kernel moves the gradient of each tensor too, and none of what its parts spell out.
+    moved = 2 * node.gap.moved_bytes if node.gap and runs else sum(run.moved_bytes for run in runs)
+    if any(run.is_unknown for run in runs) or (runs and node.product_flops == 0):
+        found.leave(what, 0, moved, is_product=True, is_backward=True)
+    elif counted or moved:
+        found.leave(what, round(counted * node.share), moved, is_product=counted > 0, is_backward=True)
+
+
+def _sizes(fields: dict[str, Any]) -> dict[str, Any]:
+    """A layer's fields on one level, without the batch, which --batch may yet change."""
+    sizes: dict[str, Any] = {}
+    for name, value in fields.items():
+        sizes |= value.model_dump(exclude_none=True) if isinstance(value, Input) else {name: value}
+    return {name: value for name, value in sizes.items() if value is not None and name != "batch"}
