@@ -24,7 +24,7 @@ import pandas as pd
 import gpubench
 from benchmarks.race_track import run_heat
 from gpubench.backends import Kernel, Tile, kernel_for, load_backend
-from gpubench.backends.kernel import Build
+from gpubench.backends.kernel import Build, Origin
 from gpubench.backends.registry import backends, baseline_backend
 from gpubench.backends.tiles import TileTable
 from gpubench.devices import DeviceInfo
@@ -79,9 +79,10 @@ def heats_of(suite: str, device: DeviceInfo, names: list[str], tiles: int) -> li
             facts = dict(zip(_CASE, (entry.layer, case.op.batch, case.pass_, case.dtype), strict=True))
             facts |= {"op": case.op.name, "flops": case.flops, "bytes": case.bytes, "backend": name}
             facts |= {"device": device.name}
-            others = spread_of_tiles(kernel, SEARCH_SPACE if kernel.is_vendor else tiles - 1)
-            first.append(Heat(facts | {"round": 1}, kernel, [kernel.default_tile({}), *others * kernel.is_vendor]))
-            second += [Heat(facts | {"round": 2}, kernel, others)] if others and not kernel.is_vendor else []
+            is_vendor = kernel.origin is Origin.VENDOR
+            others = spread_of_tiles(kernel, SEARCH_SPACE if is_vendor else tiles - 1)
+            first.append(Heat(facts | {"round": 1}, kernel, [kernel.default_tile({}), *others * is_vendor]))
+            second += [Heat(facts | {"round": 2}, kernel, others)] if others and not is_vendor else []
     return first + second
 
 
@@ -99,7 +100,7 @@ def results_of(heats: list[Heat], device: DeviceInfo, ends: float) -> Iterator[R
                 built[key].wait(min(max(ends - time.monotonic(), 0), _HEAT_LIMIT_S))
             if (left_s := ends - time.monotonic()) <= 0:
                 return
-            seconds = _HEAT_LIMIT_S if heat.kernel.is_vendor else _TILES_S
+            seconds = _HEAT_LIMIT_S if heat.kernel.origin is Origin.VENDOR else _TILES_S
             arguments = device.label, heat.facts["backend"], heat.kernel.case, heat.tiles, seconds
             try:
                 found = track.apply_async(run_heat, arguments).get(min(left_s, _HEAT_LIMIT_S))

@@ -54,7 +54,7 @@ def _arrays(device: Device, kernel: Kernel) -> dict[str, Any]:
     arrays, integers = {}, kernel.case.op.integers()
     for name, tensor in (kernel.inputs | kernel.outputs).items():
         is_read = name in kernel.inputs
-        buffer = TensorBuffer(device, kernel.case, tensor, kernel.batch_last, is_read, name in kernel.outputs)
+        buffer = TensorBuffer(device, kernel.case, tensor, kernel.buffer_layout, is_read, name in kernel.outputs)
         if is_read and not tensor.is_integer:
             fill_with_noise(device, buffer.array, is_positive=tensor.always_float32)  # statistics and scales
         else:

@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 
 from gpubench.backends import Buffers, Kernel, Launch, Tile
+from gpubench.backends.kernel import Origin
+from gpubench.backends.layouts import BATCH_LAST, PYTORCH, Layout
 from gpubench.devices import DeviceInfo
 from gpubench.devices.cpu import CpuDevice
 from gpubench.devices.memory import keep_freed_memory
@@ -75,18 +77,19 @@ class AbsentGpu(CpuDevice):
 class Oracle(Kernel):
     """Its outputs are the reference's, in the layout that the GPU kernels mostly have."""
 
+    origin = Origin.OWN
     bench: Bench
     gpu: AbsentGpu
 
     @property
-    def batch_last(self) -> bool:  # type: ignore[override]
-        return isinstance(self.case.op, Dense) or not self.case.op.sequences
+    def buffer_layout(self) -> Layout:
+        return BATCH_LAST if isinstance(self.case.op, Dense) or not self.case.op.sequences else PYTORCH
 
     def bind(self, tile: Tile, buffers: Buffers) -> Launch:
         def answer(name: str) -> np.ndarray:
             assert self.bench.loaded is not None
             expected = self.bench.reference.data(self.bench.loaded).expected[name]
-            return laid_out(self.outputs[name], expected, self.batch_last, buffers[name].dtype)
+            return laid_out(self.outputs[name], expected, self.buffer_layout, buffers[name].dtype)
 
         def run(stream: None) -> None:
             for name in self.outputs:

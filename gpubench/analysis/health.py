@@ -8,7 +8,6 @@ import pandas as pd
 from gpubench.analysis.card import Grade, Link, Probed, Vital, card_of, link_of, memory_records, throttling, why_slow
 from gpubench.devices.datasheets import HEALTHY_LINK, HEALTHY_MEMORY, HEALTHY_PRODUCTS, datasheet
 from gpubench.ops import OPS
-from gpubench.ops.probes import Probe
 from gpubench.results import FAILED, Run
 from gpubench.results.table import header_of
 from gpubench.units import figure_text, rate_text, size_text
@@ -23,7 +22,7 @@ _SHARED = "another process was using the device, so this says nothing of the car
 
 
 def is_health(table: pd.DataFrame) -> bool:
-    return all(issubclass(OPS.get(op, object), Probe) for op in set(table["op"]))
+    return all(op in OPS and OPS[op].is_probe for op in set(table["op"]))
 
 
 def is_healthy(vitals: list[Vital]) -> bool:

@@ -6,11 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from gpubench.backends.layouts import BATCH_LAST, PYTORCH, Layout
 from gpubench.backends.tiles import Tile, TileTable
 from gpubench.devices import DeviceInfo, Replay
 from gpubench.files import PACKAGE
@@ -61,22 +63,35 @@ class Declined(Exception):
     """Raised by `bind` when it finds only then that the kernel cannot run its case, which is skipped."""
 
 
+class Rounding(Enum):
+    """How a kernel rounds. `measure.standard` says what each is held to."""
+
+    ONCE = auto()  # it works in float32, and rounds each output as it stores it
+    SUMS = auto()  # in 16 bits it may round partial sums and other intermediate results too, as libraries do
+    INEXACT = auto()  # its algorithm rounds more by design, as Winograd's does
+
+
+class Origin(Enum):
+    """Whose a kernel is, which decides how its settings are chosen and how long it is examined."""
+
+    OWN = auto()  # gpubench's. Its tiles are searched, and its speed depends only on what its fingerprint covers
+    PLUGIN = auto()  # its tiles are searched, and nothing is known of it
+    # A vendor's. Its few forms are different algorithms, of which any may be inexact. All are tried, even untuned.
+    VENDOR = auto()
+
+
 class Kernel(ABC):
     """An implementation of one case on one device."""
 
     name: ClassVar[str] = "builtin"
     dtypes: ClassVar[tuple[str, ...]] = ("float32",)
-    # The buffers' layout: activations [channel, row, column, image], sequences [feature, step, batch] and weights
-    # [row, column, channel, filter], rather than PyTorch's.
+    origin: ClassVar[Origin] = Origin.PLUGIN
+    # Short ways to give its `buffer_layout` and its `rounding`.
     batch_last: ClassVar[bool] = False
+    rounds_sums: ClassVar[bool] = False
+    inexact: ClassVar[bool] = False
     # Whether the tiles and ranges in a suite file describe this kernel.
     follows_suite: ClassVar[bool] = False
-    # A vendor's library: it is given its best settings even under --no-tune, and may pick an inexact algorithm.
-    is_vendor: ClassVar[bool] = False
-    # It calls a library, which in 16 bits rounds its intermediate results too.
-    is_library: ClassVar[bool] = False
-    # Its algorithm rounds more by design, as Winograd's does. It gets wider bounds, and the result says so.
-    inexact: ClassVar[bool] = False
     # Inputs that it may prepare once, in `bind`, as weights are packed for inference. They are part of its key.
     constant: ClassVar[tuple[str, ...]] = ()
     # A backward pass that reads the forward pass's inputs, and works out the rest again, as autograd does.
@@ -89,6 +104,16 @@ class Kernel(ABC):
         self.device = device
         # For compiling that has to happen in `bind`: the time spent inside it does not count towards a hang.
         self.off_the_clock: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def buffer_layout(self) -> Layout:
+        return BATCH_LAST if self.batch_last else PYTORCH
+
+    @property
+    def rounding(self) -> Rounding:
+        if self.inexact:
+            return Rounding.INEXACT
+        return Rounding.SUMS if self.rounds_sums and self.case.precision.output.roundoff else Rounding.ONCE
 
     @property
     def inputs(self) -> dict[str, Tensor]:

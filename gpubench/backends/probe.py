@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpubench.backends.kernel import Buffers, Kernel, Launch, Tile
+from gpubench.backends.kernel import Buffers, Kernel, Launch, Origin, Tile
 from gpubench.devices import Device
 from gpubench.ops import PRECISIONS
 
@@ -27,6 +27,7 @@ class Rig:
 
 
 class ProbeKernel(Kernel):
+    origin = Origin.OWN
     dtypes: ClassVar[tuple[str, ...]] = tuple(PRECISIONS)
     # Its figure depends on links that a machine's GPUs share, so no other GPU's probe may run meanwhile.
     needs_the_machine: ClassVar[bool] = False

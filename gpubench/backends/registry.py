@@ -32,7 +32,11 @@ def default_backends(kind: str) -> list[str]:
 
 
 def baseline_backend() -> str:
-    return next(name for name, backend in backends().items() if backend.is_baseline)
+    """Stored ratios are to this backend's times, so no other may take its place."""
+    first, *others = (name for name, backend in backends().items() if backend.is_baseline)
+    if others:
+        raise MachineError(f"the backends {first} and {others[0]} both set is_baseline, but a ratio has one baseline")
+    return first
 
 
 def ceilings_packages(kind: str) -> list[str]:

@@ -8,24 +8,15 @@ with its inputs changed in place and its outputs poisoned.
 import time
 from dataclasses import dataclass, field, replace
 
-from gpubench.backends import Kernel, Tile
+from gpubench.backends import Tile
+from gpubench.backends.kernel import Origin, Rounding
 from gpubench.measure.bench import Bench, BoundTile
-from gpubench.measure.check import Ruling, bounds_for
-from gpubench.measure.reference import INTEGER, REPEATING_SOONER, SEEDED, Dataset, Reference
+from gpubench.measure.check import Ruling
+from gpubench.measure.reference import REPEATING_SOONER, SEEDED, Dataset
+from gpubench.measure.standard import standard_for, timed_dataset
 from gpubench.ops import Op
-from gpubench.ops.bounds import Bounds
 
-
-@dataclass(frozen=True)
-class _Repeats:
-    least: int
-    most: int
-    seconds: float
-
-
-# A fault that comes and goes needs many launches to show. The built-in kernels have had theirs in the tests.
-_REPEATS = {True: _Repeats(1, 16, 0.02), False: _Repeats(20, 256, 1.0)}
-
+_KEPT_TURNS = 2  # whose passes later runs remember. More would crowd the others out of the ledger
 _STALE = (
     "It is right when bound afresh on these inputs, so it relies on what it did in bind or in an earlier launch. "
     "Every launch must do all of the work; an input that is only prepared once can be declared with constant=[...]"
@@ -34,10 +25,12 @@ _SIDE_STREAM = (
     "That was a replay of its graph, and it is right when launched directly: does all of its work go to the stream "
     "that it is given?"
 )
-_ROUNDS_MORE = (
-    "It is within the bounds of an inexact algorithm. If it is one by design (Winograd, FFT, a running sum, plain log "
-    "space), declare inexact=True"
-)
+_ROUNDS_MORE = {
+    Rounding.SUMS: "It is right for a kernel that rounds partial sums or other intermediate results to 16 bits. If it "
+    "does so by design, declare rounds_sums=True",
+    Rounding.INEXACT: "It is within the bounds of an inexact algorithm. If it is one by design (Winograd, FFT, a "
+    "running sum, plain log space), declare inexact=True",
+}
 
 
 @dataclass(frozen=True)
@@ -45,24 +38,9 @@ class Checked:
     verdict: Ruling  # on the seeded data, with the first failure on any
     bound: BoundTile
     exact: str = "none"  # passed, failed, skipped (an inexact algorithm) or none (the op has no exact check)
-    inexact: bool = False  # held to the wider bounds
+    rounding: Rounding = Rounding.ONCE  # what it was held to
     metrics: dict[str, float] = field(default_factory=dict)
-    hard_data: tuple[str, ...] = ()  # the sets that it passed
-
-
-def kernel_bounds(kernel: Kernel, inexact: bool) -> Bounds:
-    bounds = bounds_for(kernel.case, inexact, kernel.extra_roundings())
-    if kernel.is_library and kernel.case.precision.output.roundoff:
-        bounds = replace(bounds, stored_as=kernel.case.precision.output)
-    return replace(bounds, is_normwise=True) if inexact and kernel.inexact else bounds
-
-
-def timed_dataset(kernel: Kernel, reference: Reference, inexact: bool) -> Dataset:
-    """Where launches are dear the reference is too, so rows repeat.
-
-    The kernel is bound and checked on data with another period first, which tells apart the rows that are alike here.
-    """
-    return reference.quickest if kernel.miniature() and not inexact else SEEDED
+    hard_data: tuple[str, ...] = ()  # the kinds that it passed
 
 
 def verify(bench: Bench, tile: Tile, label: str = "check") -> Checked:
@@ -79,23 +57,21 @@ class Audit:
         self._bench, self._kernel, self._tile = bench, bench.kernel, tile
         self.failure: str | None = None
         self._exact, self._metrics = "none", dict[str, float]()
-        # In 16 bits a library rounds partial sums, and gives the weights' gradient in 16 bits too.
-        rounds_more = self._kernel.is_library and bench.case.precision.output.roundoff > 0
-        self._inexact = self._kernel.inexact or rounds_more
+        self._standard = standard_for(self._kernel)
         self._verdict: Ruling | None = None
         # Where launches are dear, the checks that take many of them run on a small case of the same kind.
         self.miniature = self._kernel.miniature()
-        self.seeded = timed_dataset(self._kernel, bench.reference, self._inexact) if is_timed else SEEDED
+        self.seeded = timed_dataset(self._kernel, bench.reference) if is_timed else SEEDED
 
-        constant, is_exact = bool(self._kernel.constant), bench.case.op.is_exact
-        if is_exact or self.seeded != SEEDED:
-            self.bound = bench.bind(tile, INTEGER if is_exact else REPEATING_SOONER, blind=constant)
+        constant, exact_sets = bool(self._kernel.constant), self._standard.exact_sets(bench.reference)
+        if exact_sets or self.seeded != SEEDED:
+            self.bound = bench.bind(tile, exact_sets[0] if exact_sets else REPEATING_SOONER, blind=constant)
             if constant or self.bound.timer.method == "graph":
                 bench.launch(self.bound)
-            if is_exact:
-                self._check_exact()
+            if exact_sets:
+                self._check_exact(exact_sets)
             else:
-                self._check(REPEATING_SOONER, self.bound, self._bounds)
+                self._check(REPEATING_SOONER, self.bound)
             self.bound = self._moved_to(self.seeded, self.bound)
         else:
             self.bound = bench.bind(tile, blind=True)
@@ -121,13 +97,10 @@ class Audit:
             passed = small.hard_data
         elif not self.failure:
             self._repeat()
-            passed = tuple(dataset.name for dataset in self._bench.reference.hard_sets if self._passes(dataset))
+            hard_sets = self._standard.hard_sets(self._bench.reference)
+            passed = tuple(dataset.name for dataset in hard_sets if self._passes(dataset) and not dataset.turn)
         verdict = replace(self._verdict, failure=self.failure)
-        return Checked(verdict, self.bound, self._exact, self._inexact, self._metrics, passed)
-
-    @property
-    def _bounds(self) -> Bounds:
-        return kernel_bounds(self._kernel, self._inexact)
+        return Checked(verdict, self.bound, self._exact, self._standard.rounding, self._metrics, passed)
 
     def _moved_to(self, dataset: Dataset, bound: BoundTile) -> BoundTile:
         """The same launch on other inputs, unless the kernel may keep some, and so has to be bound to each set."""
@@ -136,19 +109,23 @@ class Audit:
         self._bench.switch(bound, dataset)
         return bound
 
-    def _check_exact(self) -> None:
-        failure = self._bench.inspect(self.bound, self._bounds, for_later_runs=True).failure
-        if not failure:
-            self._exact = "passed"
-        elif (self._inexact or self._kernel.is_vendor) and self._bench.loaded:
-            self._exact, self._inexact = "skipped", True
-        else:
-            self._exact = "failed"
-            self._fail(f"on {INTEGER.name}, {failure}", self.bound)
+    def _check_exact(self, sets: list[Dataset]) -> None:
+        """The first of the sets has been launched."""
+        self._exact = "passed"
+        for dataset in sets:
+            bound = self._launched_on(dataset) if dataset.turn else self.bound
+            if not (failure := self._failure_on(dataset, bound)):
+                continue
+            if self._standard.may_miss_exact and self._bench.loaded:
+                self._exact, self._standard = "skipped", standard_for(self._kernel, missed_exact=True)
+            else:
+                self._exact = "failed"
+                self._fail(f"on {dataset.name}, {failure}", bound)
+            return
 
     def _judge_seeded(self, when: str) -> None:
         bench, is_first = self._bench, self._verdict is None
-        verdict = bench.inspect(self.bound, self._bounds, for_later_runs=True)
+        verdict = bench.inspect(self.bound, self._standard.bounds, for_later_runs=True)
         if is_first:
             self._verdict, op = verdict, bench.case.op
             if bench.case.pass_ == "forward" and type(op).metrics is not Op.metrics:
@@ -157,28 +134,30 @@ class Audit:
             self._fail(f"{when or f'on {self.seeded.name}, '}{verdict.failure}", self.bound)
 
     def _repeat(self) -> None:
-        rule, began = _REPEATS[self._kernel.name == "builtin"], time.perf_counter()
-        for count in range(rule.most):
-            if self.failure or (count >= rule.least and time.perf_counter() - began > rule.seconds):
+        rule, began = self._standard.scrutiny, time.perf_counter()
+        for count in range(rule.most_repeats):
+            if self.failure or (count >= rule.least_repeats and time.perf_counter() - began > rule.repeating_s):
                 return
             self._bench.launch(self.bound)
-            if failure := self._bench.inspect(self.bound, self._bounds, inputs_too=False).failure:
+            if failure := self._bench.inspect(self.bound, self._standard.bounds, inputs_too=False).failure:
                 self._fail(f"after repeated launches, {failure}", self.bound)
 
     def _passes(self, dataset: Dataset) -> bool:
-        if self.failure:
-            return False
-        # A vendor's inexact algorithm mixes elements' errors, as a declared one does.
-        bounds = replace(self._bounds, is_normwise=True) if self._inexact else self._bounds
-        if dataset.is_exact and self._inexact:
-            dataset = replace(dataset, is_exact=False)
-        bound = self._moved_to(dataset, self.bound)
-        self._bench.launch(bound)
-        self._check(dataset, bound, bounds)
+        if not self.failure:
+            self._check(dataset, self._launched_on(dataset))
         return not self.failure
 
-    def _check(self, dataset: Dataset, bound: BoundTile, bounds: Bounds) -> None:
-        if failure := self._bench.inspect(bound, bounds, for_later_runs=True).failure:
+    def _launched_on(self, dataset: Dataset) -> BoundTile:
+        bound = self._moved_to(dataset, self.bound)
+        self._bench.launch(bound)
+        return bound
+
+    def _failure_on(self, dataset: Dataset, bound: BoundTile) -> str | None:
+        bounds = self._standard.bounds_on(dataset)
+        return self._bench.inspect(bound, bounds, for_later_runs=dataset.turn < _KEPT_TURNS).failure
+
+    def _check(self, dataset: Dataset, bound: BoundTile) -> None:
+        if failure := self._failure_on(dataset, bound):
             self._fail(f"on {dataset.name}, {failure}", bound)
 
     def _fail(self, failure: str, bound: BoundTile) -> None:
@@ -189,19 +168,25 @@ class Audit:
         """What further launches show of a failure's cause. They leave the data that failed loaded."""
         bench, dataset = self._bench, self._bench.loaded
         assert dataset is not None
+        bounds = self._standard.bounds_on(dataset)
         if bound.timer.method == "graph":
             bench.launch_directly(bound)
-            if not bench.inspect(bound, self._bounds).failure:
+            if not bench.inspect(bound, bounds).failure:
                 return _SIDE_STREAM
-        if self._kernel.name == "builtin":
+        if self._kernel.origin is not Origin.PLUGIN:
             return None
-        if not bench.inspect(bench.bind(self._tile, dataset), self._bounds).failure:
+        if not bench.inspect(bench.bind(self._tile, dataset), bounds).failure:
             return _STALE
-        if self._inexact:
+        return self._what_to_declare(dataset)
+
+    def _what_to_declare(self, failed: Dataset) -> str | None:
+        """In 16 bits, no kernel is told to call itself inexact: one that has lost a term would look like one."""
+        if self._standard.rounding is not Rounding.ONCE:
             return None
-        wide = replace(bounds_for(bench.case, True, self._kernel.extra_roundings()), is_normwise=True)
-        return (
-            None
-            if bench.inspect(bench.bind(self._tile, SEEDED if dataset.is_exact else dataset), wide).failure
-            else _ROUNDS_MORE
-        )
+        bench, rounding = self._bench, Rounding.SUMS if self._bench.case.precision.output.roundoff else Rounding.INEXACT
+        wider = standard_for(self._kernel, rounding=rounding)
+        exact_sets = wider.exact_sets(bench.reference) if rounding is Rounding.SUMS else []
+        for dataset in (*exact_sets, SEEDED if failed.is_exact else failed):
+            if bench.inspect(bench.bind(self._tile, dataset), wider.bounds_on(dataset)).failure:
+                return None
+        return _ROUNDS_MORE[rounding]

@@ -42,7 +42,7 @@ class Bench:
         self._flush = flush
         self._buffers = {
             name: TensorBuffer(
-                device, self.case, tensor, kernel.batch_last, name in kernel.inputs, name in kernel.outputs
+                device, self.case, tensor, kernel.buffer_layout, name in kernel.inputs, name in kernel.outputs
             )
             for name, tensor in (kernel.inputs | kernel.outputs).items()
         }

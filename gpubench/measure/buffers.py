@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from gpubench.backends.layouts import Layout
 from gpubench.devices import Device
-from gpubench.measure.layout import from_batch_last, pieces, shape_of
+from gpubench.measure.layout import in_pytorchs_layout, pieces
 from gpubench.measure.repeats import period_of
 from gpubench.ops import Case, Tensor
 
@@ -57,11 +58,11 @@ class TensorBuffer(Buffer):
     """Holds a tensor in a kernel's layout, and gives and takes it in PyTorch's."""
 
     def __init__(
-        self, device: Device, case: Case, tensor: Tensor, batch_last: bool, is_read: bool, is_written: bool
+        self, device: Device, case: Case, tensor: Tensor, layout: Layout, is_read: bool, is_written: bool
     ) -> None:
-        shape = shape_of(tensor, batch_last)
+        shape = layout.shape(tensor)
         super().__init__(device, shape, case.storage(tensor, is_written), is_input=not is_written)
-        self.tensor, self.batch_last, self._format = tensor, batch_last, case.dtype_of(tensor, is_written)
+        self.tensor, self.layout, self._format = tensor, layout, case.dtype_of(tensor, is_written)
         # What a tensor that is updated in place held at first.
         self._original = device.allocate(self._bytes.size) if is_read and is_written else None
 
@@ -91,7 +92,7 @@ class TensorBuffer(Buffer):
         return target
 
     def _write(self, values: np.ndarray, target: Any, dtype: np.dtype) -> None:
-        for span, write in pieces(self.tensor, values, self.batch_last, dtype):
+        for span, write in pieces(self.tensor, values, self.layout, dtype):
             with self._device.filling(target[span.start * dtype.itemsize : span.stop * dtype.itemsize]) as raw:
                 write(raw.view(dtype))
 
@@ -101,11 +102,11 @@ class TensorBuffer(Buffer):
 
     def period(self, part: Tensor) -> np.ndarray | None:
         """The values of the first rows, which make up `part`, if all of the others repeat them bit for bit."""
-        first = period_of(self.read(), shape_of(part, self.batch_last))
+        first = period_of(self.read(), self.layout.shape(part))
         return None if first is None else self._as_values(part, first)
 
     def _as_values(self, tensor: Tensor, stored: np.ndarray) -> np.ndarray:
         if tensor.touched:
             stored = np.where(stored.view(np.int32) == -1, np.float32(0), stored)  # still poisoned
         dtype = stored.dtype if tensor.is_integer else np.dtype(np.float32)
-        return from_batch_last(tensor, stored, dtype) if self.batch_last else stored.astype(dtype, copy=False)
+        return in_pytorchs_layout(tensor, stored, self.layout, dtype)

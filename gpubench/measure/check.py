@@ -21,10 +21,6 @@ class Ruling:
     failure: str | None = None
 
 
-def bounds_for(case: Case, inexact: bool = False, roundings: float = 0.0) -> Bounds:
-    return case.op.error_bounds(case.pass_, case.precision, inexact, roundings)
-
-
 def is_within(error: float, rms_error: float, elements: int, bounds: Bounds) -> bool:
     """Whether an output with these errors passes. The mean of few elements is noisy, so it gets some room."""
     return error <= bounds.worst and rms_error <= bounds.rms * (1 + 3 / math.sqrt(elements))

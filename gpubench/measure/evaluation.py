@@ -118,7 +118,7 @@ def evaluate(case: Case, inputs: Arrays, precision: type[np.floating], with_magn
 
 def _split(case: Case) -> Split | None:
     """The one whose least chunk is smallest. A plugin's reference has promised only to take part of the batch."""
-    splits = case.op.splits(case.pass_) if is_built_in(type(case.op)) else filter(None, [case.op.split()])
+    splits = [one for one in case.op.splits(case.pass_) if one.name == "batch" or is_built_in(type(case.op))]
     return min(splits, key=lambda split: sum(_sizes(case, split)), default=None)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from gpubench.backends.layouts import Layout
 from gpubench.measure.repeats import fill_cyclically, rows_of
 from gpubench.ops import Tensor
 from gpubench.threads import spans, thread_map
@@ -20,27 +21,16 @@ _CACHE_LINE_BYTES = 64
 Piece = tuple[slice, Callable[[np.ndarray], None]]
 
 
-def batch_last_shape(tensor: Tensor) -> tuple[int, ...]:
-    if tensor.role == "sequence":
-        return (tensor.shape[2], *tensor.shape[:2])
-    if tensor.role == "weight":
-        return (*tensor.shape[2:], tensor.shape[1], tensor.shape[0])
-    return (*tensor.shape[1:], tensor.shape[0]) if tensor.batched else tensor.shape
-
-
-def shape_of(tensor: Tensor, batch_last: bool) -> tuple[int, ...]:
-    return batch_last_shape(tensor) if batch_last else tensor.shape
-
-
-def pieces(tensor: Tensor, values: np.ndarray, batch_last: bool, dtype: np.dtype) -> Iterator[Piece]:
+def pieces(tensor: Tensor, values: np.ndarray, layout: Layout, dtype: np.dtype) -> Iterator[Piece]:
     """Lays out values given in PyTorch's layout, a piece at a time. If they have too few rows, those repeat."""
+    order = layout.order(tensor)
     if values.size < tensor.size:
-        period = laid_out(replace(tensor, shape=values.shape), values, batch_last, dtype)
-        source, write = rows_of(period, shape_of(tensor, batch_last)), fill_cyclically
-    elif batch_last and (tensor.batched or tensor.role in ("weight", "sequence")):
-        source, write = _as_matrix(tensor, values.reshape(tensor.shape)).T, _transpose
-    else:
+        period = laid_out(replace(tensor, shape=values.shape), values, layout, dtype)
+        source, write = rows_of(period, layout.shape(tensor)), fill_cyclically
+    elif _moves_nothing(order):
         source, write = values.reshape(-1, 1), _copy
+    else:
+        source, write = _as_matrix(values.reshape(tensor.shape), order), _transpose
 
     def written(rows: slice, target: np.ndarray) -> None:
         write(source[rows], target.reshape(-1, width))
@@ -50,29 +40,35 @@ def pieces(tensor: Tensor, values: np.ndarray, batch_last: bool, dtype: np.dtype
         yield slice(rows.start * width, rows.stop * width), partial(written, rows)
 
 
-def laid_out(tensor: Tensor, values: np.ndarray, batch_last: bool, dtype: np.dtype) -> np.ndarray:
+def laid_out(tensor: Tensor, values: np.ndarray, layout: Layout, dtype: np.dtype) -> np.ndarray:
     result = np.empty(tensor.size, dtype)
-    for span, write in pieces(tensor, values, batch_last, dtype):
+    for span, write in pieces(tensor, values, layout, dtype):
         write(result[span])
-    return result.reshape(shape_of(tensor, batch_last))
+    return result.reshape(layout.shape(tensor))
 
 
-def from_batch_last(tensor: Tensor, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if tensor.role not in ("weight", "sequence") and not tensor.batched:
-        return values.astype(dtype, copy=False)
-    matrix = values.reshape(len(values), -1) if tensor.role == "sequence" else values.reshape(-1, values.shape[-1])
-    rotated = np.empty(matrix.shape[::-1], dtype)
-    _transpose(matrix.T, rotated)
-    if tensor.role == "weight":
-        return np.ascontiguousarray(np.moveaxis(rotated.reshape(-1, *values.shape[:-1]), -1, 1))
-    return rotated.reshape(tensor.shape)
+def in_pytorchs_layout(tensor: Tensor, stored: np.ndarray, layout: Layout, dtype: np.dtype) -> np.ndarray:
+    order = layout.order(tensor)
+    if _moves_nothing(order):
+        return stored.astype(dtype, copy=False)
+    source = _as_matrix(stored, tuple(np.argsort(order).tolist()))
+    result = np.empty(source.shape, dtype)
+    _transpose(source, result)
+    return result.reshape(tensor.shape)
 
 
-def _as_matrix(tensor: Tensor, values: np.ndarray) -> np.ndarray:
-    """The matrix whose transpose is the batch-last layout."""
-    if tensor.role == "sequence":
-        return values.reshape(-1, values.shape[2])
-    return (np.moveaxis(values, 1, -1) if tensor.role == "weight" else values).reshape(len(values), -1)
+def _moves_nothing(order: tuple[int, ...]) -> bool:
+    return list(order) == sorted(order)
+
+
+def _as_matrix(values: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
+    """The values with their axes in this order, as a matrix whose columns are contiguous.
+
+    Its rows run up to the axis that was first. So where the order only rotates the axes, nothing is copied.
+    """
+    cut = order.index(0) or len(order) - 1
+    rows = math.prod(values.shape[axis] for axis in order[:cut])
+    return values.transpose(*order[cut:], *order[:cut]).reshape(-1, rows).T
 
 
 def _copy(source: np.ndarray, target: np.ndarray) -> None:

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpubench.backends import Kernel, Tile
+from gpubench.backends.kernel import Rounding
+from gpubench.backends.layouts import BATCH_LAST
 from gpubench.devices import Device
 from gpubench.measure.buffers import Buffer, TensorBuffer
-from gpubench.measure.check import bounds_for, check
+from gpubench.measure.check import check
 from gpubench.measure.data import chained_data, seeded
 from gpubench.measure.evaluation import host_bytes
-from gpubench.measure.layout import batch_last_shape
+from gpubench.measure.standard import standard_for
 from gpubench.measure.step import as_one_launch
 from gpubench.measure.timing import Timer
 
@@ -33,8 +35,8 @@ def _slot(place: int, kernel: Kernel, name: str) -> tuple[int, str]:
 
 def can_link(kernel: Kernel) -> bool:
     """Whether it can read a neighbour's buffer, and be checked on what it found there."""
-    is_plain = not (kernel.constant or kernel.inexact or kernel.recomputes_forward or kernel.case.updated)
-    return kernel.batch_last and is_plain and not kernel.case.scales
+    is_plain = not (kernel.constant or kernel.recomputes_forward or kernel.case.updated or kernel.case.scales)
+    return is_plain and kernel.buffer_layout == BATCH_LAST and kernel.rounding is Rounding.ONCE
 
 
 def network_bytes(links: Sequence[Link], device: Device) -> int:
@@ -71,13 +73,13 @@ class Network:
         for name, tensor in case.tensors.items():
             if _slot(place, kernel, name) not in self._buffers:
                 buffer = self._buffers[_slot(place, kernel, name)] = TensorBuffer(
-                    self._device, case, tensor, True, name in case.inputs, name not in case.inputs
+                    self._device, case, tensor, BATCH_LAST, name in case.inputs, name not in case.inputs
                 )
                 if name in case.inputs:
                     buffer.set(seeded(case, [name])[name])
                 else:
                     self._written.append(buffer)
-            arrays[name] = self._buffers[_slot(place, kernel, name)].array.reshape(batch_last_shape(tensor))
+            arrays[name] = self._buffers[_slot(place, kernel, name)].array.reshape(BATCH_LAST.shape(tensor))
         return arrays
 
     def poison(self) -> None:
@@ -104,6 +106,4 @@ class Network:
             return f"the kernel wrote outside {breached[0]}"
         values = {name: buffer.values().reshape(tensors[name].shape) for name, buffer in buffers.items()}
         outputs = {name: values.pop(name) for name in case.outputs}
-        # A tf32 kernel gets its neighbour's float32 output here, and rounds it as it multiplies.
-        rounds_operands = case.op.is_product and case.precision.operand_roundoff > case.precision.output.roundoff
-        return check(case, outputs, chained_data(case, values), bounds_for(case, rounds_operands)).failure
+        return check(case, outputs, chained_data(case, values), standard_for(kernel).bounds_in_a_chain).failure

@@ -14,6 +14,7 @@ from gpubench.measure.data import Data, chained_data, data_for, earlier_passes, 
 from gpubench.measure.ledger import Ledger
 from gpubench.measure.repeats import periods, repeated
 from gpubench.measure.shelf import Kept, Shelf
+from gpubench.measure.thinning import is_small_enough
 from gpubench.ops import Arrays, Case, Op
 from gpubench.ops.hard import HardData
 from gpubench.sources import source_digest
@@ -24,6 +25,15 @@ class Dataset:
     name: str  # completes "on ..." in a failure
     is_exact: bool = False
     hard: HardData | None = field(default=None, compare=False)
+    is_thinned: bool = False
+
+    @classmethod
+    def of(cls, hard: HardData, is_thinned: bool = False) -> "Dataset":
+        return cls(f"{hard.name} (set {hard.turn + 1})" if hard.turn else hard.name, hard.is_exact, hard, is_thinned)
+
+    @property
+    def turn(self) -> int:
+        return self.hard.turn if self.hard else 0
 
 
 SEEDED, INTEGER = Dataset("seeded data"), Dataset("integer data", is_exact=True)
@@ -62,8 +72,8 @@ class Reference:
 
     @cached_property
     def hard_sets(self) -> list[Dataset]:
-        case = self.case
-        sets = [Dataset(hard.name, hard.is_exact, hard) for hard in case.op.hard_data(case.pass_, case.precision)]
+        part = self.part(REPEATING)
+        sets = map(Dataset.of, part.op.hard_data(part.pass_, part.precision))
         return [one for one in sets if not (one.hard and one.hard.may_overflow) or self._is_in_range(one)]
 
     def _is_in_range(self, dataset: Dataset) -> bool:
@@ -96,9 +106,7 @@ class Reference:
         if self._latest and self._latest[0] == dataset:
             return self._latest[1].inputs
         self._latest, part = None, self.part(dataset)
-        hard_sets = part.op.hard_data(part.pass_, part.precision) if dataset.hard else []
-        hard = next((one for one in hard_sets if one.name == dataset.name), dataset.hard)
-        make = partial(exact_inputs if dataset.is_exact else real_inputs, part, self.whole_layer, hard)
+        make = partial(exact_inputs if dataset.is_exact else real_inputs, part, self.whole_layer, dataset.hard)
         with self._at_work():
             if dataset not in (SEEDED, REPEATING):
                 return make()
@@ -132,7 +140,9 @@ class Reference:
     def _computed(self, dataset: Dataset, inputs: Arrays) -> Data:
         part = self.part(dataset)
         if dataset.is_exact:
-            return Data(inputs, exact_outputs(part, inputs), None)
+            expected = exact_outputs(part, inputs)
+            if not dataset.is_thinned or is_small_enough(part, expected):
+                return Data(inputs, expected, None)
         if dataset not in (SEEDED, REPEATING):
             return data_for(part, inputs)
         if self.given:

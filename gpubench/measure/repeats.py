@@ -16,6 +16,7 @@ from gpubench.threads import spans, thread_map
 
 # A period is a prime over these, so that no tile's width is a multiple of it, and chance still has room to find faults.
 _LEAST_ROWS, _LEAST_ELEMENTS = 17, 1 << 20
+_VAST_ROW, _LEAST_VAST_ROWS = 1 << 20, 3  # no tile spans rows of so many elements, such as heads of attention
 _TASK = 1 << 20  # elements that a thread fills or compares at once
 
 
@@ -29,7 +30,8 @@ def periods(case: Case, passes: Sequence[Case]) -> tuple[Case, Case]:
 
     def parts(split: Split) -> tuple[Case, Case]:
         row = sum(tensor.size // split.length for name, tensor in tensors.items() if name in split.axes)
-        least = max(_LEAST_ROWS, math.isqrt(split.length) + 1, _LEAST_ELEMENTS // row)
+        fewest = _LEAST_ROWS if row < _VAST_ROW else _LEAST_VAST_ROWS
+        least = max(fewest, math.isqrt(split.length) + 1, _LEAST_ELEMENTS // row)
         if 2 * least > split.length:
             return case, case
         first, second = (replace(case, op=split.part(rows)) for rows in itertools.islice(_primes(least), 2))

@@ -61,7 +61,7 @@ class Part:
     def owner(self, name: str) -> Hashable:
         """Equal for a tensor that several passes of one layer only read, which the step then holds once."""
         case = self.kernel.case
-        return (self, name) if name in self.kernel.outputs else (case.op, case.dtype, name, self.kernel.batch_last)
+        return (self, name) if name in self.kernel.outputs else (case.op, case.dtype, name, self.kernel.buffer_layout)
 
 
 def step_bytes(order: Sequence[Part], device: Device) -> int:
@@ -107,7 +107,7 @@ class Step:
         kernel, values, buffers = part.kernel, part.reference().inputs(part.dataset), {}
         for name, tensor in (kernel.inputs | kernel.outputs).items():
             is_read, is_written = name in kernel.inputs, name in kernel.outputs
-            buffer = TensorBuffer(self._device, kernel.case, tensor, kernel.batch_last, is_read, is_written)
+            buffer = TensorBuffer(self._device, kernel.case, tensor, kernel.buffer_layout, is_read, is_written)
             if is_read:
                 buffer.set(values[name])
             buffers[name] = self._loaded.setdefault((part.owner(name), buffer.loaded_digest), buffer)

@@ -32,8 +32,8 @@ class Timer:
 
     def __init__(self, device: Device, launch: Launch, flush: bool, restore: Callable[[], None] = lambda: None) -> None:
         """`restore` puts back what the launch updates in place, before each sample."""
-        self.launch = launch
-        self._device, self._flush, self._restore = device, flush, restore
+        self.launch, self.flush = launch, flush
+        self._device, self._restore = device, restore
         graph = (launch.record or device.capture)(launch) if launch.capturable else None
         if launch.record and not graph:  # a library that failed part of the way may have let go of its last outputs
             restore()
@@ -46,7 +46,7 @@ class Timer:
         device = self._device
         while True:
             self._restore()
-            if self._flush:
+            if self.flush:
                 device.flush()
             device.delay(self._delay_ms)
             device.start()

@@ -5,16 +5,18 @@ The queries are the last of the keys' positions: query i is at position i + keys
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import model_validator
 
+from gpubench.ops import attention_data
 from gpubench.ops.bounds import FLOAT16_LEAST_NORMAL, ROUNDOFF, Bounds
 from gpubench.ops.fields import Count, Switch
-from gpubench.ops.hard import HardData, scaled
+from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Sequences
-from gpubench.ops.op import Arrays, Ports, Split, Tensor
+from gpubench.ops.op import Arrays, Ports, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.shaped import Shaped
 from gpubench.threads import spans
@@ -23,6 +25,7 @@ _LIMIT = 2.0  # of q and k, which spreads the scores enough for a wrong scale to
 _BLOCK_SCORES = 1 << 18  # that the reference holds at once
 # A score's error grows with |q| |k|. Magnitudes count it in units of this, and the bound allows for one unit.
 _SCORE_UNIT = 32
+_MOST_GROWTH = 32  # of an output's magnitude with its scores. Past this, all zeros would pass in bfloat16
 
 
 class _Block(NamedTuple):
@@ -105,13 +108,15 @@ class Attention(Shaped):
         return self.steps * self.key_count - hidden(self.key_count - 1 - before) - hidden(self.steps - 1 - after)
 
     def tensors(self) -> dict[str, Tensor]:
-        rows = self.batch, self.heads, self.steps
-        y, v = (*rows, self.head_size), (self.batch, self.key_heads, self.key_count, self.head_size)
+        y = Tensor((self.batch, self.heads, self.steps, self.head_size), axes=("batch", "head", "step", "feature"))
+        v = Tensor(
+            (self.batch, self.key_heads, self.key_count, self.head_size), axes=("batch", "head", "key", "feature")
+        )
         return (
-            {"q": Tensor(y, limit=_LIMIT), "k": Tensor(v, limit=_LIMIT)}
-            | dict.fromkeys(("y", "dy", "dq"), Tensor(y))
-            | dict.fromkeys(("v", "dk", "dv"), Tensor(v))
-            | {"lse": Tensor(rows, always_float32=True, internal=True)}
+            {"q": replace(y, limit=_LIMIT), "k": replace(v, limit=_LIMIT)}
+            | dict.fromkeys(("y", "dy", "dq"), y)
+            | dict.fromkeys(("v", "dk", "dv"), v)
+            | {"lse": Tensor(y.shape[:3], always_float32=True, internal=True, axes=y.axes[:3])}
         )
 
     def reads(self, pass_: str) -> tuple[str, ...]:
@@ -129,13 +134,16 @@ class Attention(Shaped):
     def terms(self, pass_: str) -> int:
         return self.key_count if pass_ == "forward" else max(self.key_count, self.steps * self.group)
 
-    def other_splits(self, pass_: str) -> list[Split | None]:
-        def part(key_heads: int) -> "Attention":
-            heads = key_heads * self.group
-            fields = {"input": self.input.of(heads * self.head_size), "heads": heads, "kv_heads": key_heads}
-            return self.model_copy(update=fields)
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
+        return "batch", "head"
 
-        return [Split(self.key_heads, dict.fromkeys(self.tensors(), 1), part)]
+    def resized(self, axis: str, length: int) -> Self:
+        """A row of the heads is one head of keys, with the queries that share it."""
+        if axis != "head":
+            return self.with_batch(length)
+        heads = length * self.group
+        source = self.input.of(heads * self.head_size)
+        return self.model_copy(update={"input": source, "heads": heads, "kv_heads": length})
 
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
         """A fused kernel rounds the softmax's shares to its dtype, and in the backward pass their gradients too."""
@@ -146,23 +154,7 @@ class Attention(Shaped):
         return Bounds(worst + precision.operand_roundoff * (1 if pass_ == "forward" else 3) * (2 if inexact else 1))
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        def far_below(inputs: Arrays) -> Arrays:
-            q, k = inputs["q"].copy(), inputs["k"].copy()
-            q[..., 0], k[..., 0] = -16, 8 * math.sqrt(self.head_size)
-            return {"q": q, "k": k}
-
-        sizes = [scaled("large scores", {"q": 3, "k": 3}), HardData("far negative scores", far_below)]
-        return [*sizes, self._at_the_edge("last", 1), *[self._at_the_edge("first", 0)] * bool(self.window)]
-
-    def _at_the_edge(self, name: str, side: int) -> HardData:
-        """Among thousands of like keys, one too many or too few would be lost in the rounding."""
-
-        def change(inputs: Arrays) -> Arrays:
-            edge, k = self.seen_by(np.arange(self.steps))[side], inputs["k"]
-            before, after = (k[:, :, np.clip(edge + shift, 0, self.key_count - 1)] for shift in (-1, 0))
-            return {"q": (before + after).repeat(self.group, 1) * np.float32(8 / math.sqrt(self.head_size))}
-
-        return HardData(f"queries that match the keys on either side of the mask's {name} edge", change)
+        return attention_data.hard_sets(self, pass_, precision)
 
     def _blocks(self, inputs: Arrays) -> Iterator[_Block]:
         rows = spans(self.steps, min(max(_BLOCK_SCORES // self.key_count, 64), 256))
@@ -213,7 +205,7 @@ class Attention(Shaped):
         for block in self._blocks(inputs):
             scores = norms["q"][block.queries][:, None] * norms["k"][block.keys].max() * self.head_size**-0.5
             growth = 1 + scores / _SCORE_UNIT
-            block = block._replace(shares=(block.shares + FLOAT16_LEAST_NORMAL) * growth)
+            block = block._replace(shares=(block.shares + FLOAT16_LEAST_NORMAL) * np.minimum(growth, _MOST_GROWTH))
             if pass_ == "forward":
                 outputs["y"][block.queries] = block.shares @ sizes["v"][block.keys]
                 outputs["lse"][block.queries] = growth[:, 0]

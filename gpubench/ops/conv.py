@@ -11,8 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import model_validator
 
 from gpubench.ops.fields import Count
-from gpubench.ops.inputs import Image
-from gpubench.ops.op import Split
+from gpubench.ops.inputs import IMAGE_AXES, Image
 from gpubench.ops.weighted import Weighted
 from gpubench.ops.window import NO_PADDING, Padding, Pair, Slide, require_fit
 from gpubench.threads import spans
@@ -26,6 +25,10 @@ Block = tuple[slice, ...]  # of images, output rows and output columns
 
 class Filtering(Weighted):
     """The fields of a convolution, and of its transpose."""
+
+    input_axes: ClassVar[tuple[str, ...]] = IMAGE_AXES
+    weight_axes: ClassVar[tuple[str, ...]] = ("filter", "channel", "tap_row", "tap_column")
+    output_axes: ClassVar[tuple[str, ...]] = ("batch", "filter", "row", "column")
 
     input: Image
     filters: Count
@@ -76,10 +79,11 @@ class Conv(Filtering):
         down, across = (slide.taps_inside for slide in self.slides)
         return 2 * self.batch * self.filters * self.weight_shape[1] * down * across
 
-    def other_splits(self, pass_: str) -> list[Split | None]:
-        if self.groups > 1:
-            return []
-        return [self.split_by("filters", lambda count: self.model_copy(update={"filters": count}))]
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
+        return ("batch", "filter") if self.groups == 1 else ("batch",)
+
+    def resized(self, axis: str, length: int) -> Self:
+        return self.model_copy(update={"filters": length}) if axis == "filter" else self.with_batch(length)
 
     def apply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         windows, weights = self._windows(self._padded(x)), self._by_group(w)

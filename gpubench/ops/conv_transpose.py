@@ -18,6 +18,7 @@ class ConvTranspose(Filtering):
     """Its weights are [input channel, filter of a group, row, column], as PyTorch's are."""
 
     name: ClassVar[str] = "conv_transpose"
+    weight_axes: ClassVar[tuple[str, ...]] = ("channel", "filter", "tap_row", "tap_column")
 
     output_padding: Annotated[tuple[CountOrZero, CountOrZero], BeforeValidator(as_pair)] = (0, 0)
 
@@ -60,8 +61,7 @@ class ConvTranspose(Filtering):
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
-        biases = {name: replace(tensors[name], shape=(self.filters,)) for name in ("b", "db")}
-        return tensors | biases | {"w": replace(tensors["w"], limit=self.terms("forward") ** -0.5)}
+        return tensors | {"w": replace(tensors["w"], limit=self.terms("forward") ** -0.5)}
 
     def flops(self, pass_: str) -> int:
         return self.mirror.flops(pass_)

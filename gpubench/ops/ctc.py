@@ -5,6 +5,8 @@ positions, and last that of the blank. It also gives the best path and its edit 
 """
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
@@ -14,9 +16,10 @@ from gpubench.ops.bounds import Bounds
 from gpubench.ops.fields import CountOrZero
 from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Sequences, within_lengths
+from gpubench.ops.logits import LOGIT_LIMIT, log_sum_exp, sensitivity, shifted_logits
 from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
-from gpubench.ops.softmax_loss import LOGIT_LIMIT, log_sum_exp, sensitivity, shifted_logits
+from gpubench.ops.spotlight import Spotlight, by_risk
 
 
 def _arrivals(emissions: np.ndarray, states: np.ndarray) -> np.ndarray:
@@ -77,19 +80,23 @@ class Ctc(Op):
         return (1,)
 
     def tensors(self) -> dict[str, Tensor]:
-        frames, each = (self.input.steps, self.batch), (self.batch,)
-        x = Tensor((*frames, self.classes), "sequence", LOGIT_LIMIT)
+        frames, axes = (self.input.steps, self.batch), ("step", "batch")
+        x = Tensor((*frames, self.classes), "sequence", LOGIT_LIMIT, axes=(*axes, "class"))
+        loss, count = (
+            Tensor((self.batch,), "matrix", axes=("batch",)),
+            Tensor((self.batch,), "integers", axes=("batch",)),
+        )
         return {
             "x": x,
-            "lengths": Tensor(each, "integers"),
-            "labels": Tensor((self.batch, self.width), "integers"),
-            "label_lengths": Tensor(each, "integers"),
-            "y": Tensor(each, "matrix"),
-            "normaliser": Tensor(frames, "matrix", internal=True),
-            "occupancy": Tensor((*frames, self.width + 1), "sequence", internal=True),
-            "decoded": Tensor(frames[::-1], "integers", internal=True),  # padded with the blank
-            "edit_distance": Tensor(each, "integers", internal=True),
-            "dy": Tensor(each, "matrix"),
+            "lengths": count,
+            "labels": Tensor((self.batch, self.width), "integers", axes=("batch", "symbol")),
+            "label_lengths": count,
+            "y": loss,
+            "normaliser": Tensor(frames, "matrix", internal=True, axes=axes),
+            "occupancy": Tensor((*frames, self.width + 1), "sequence", internal=True, axes=(*axes, "state")),
+            "decoded": Tensor(frames[::-1], "integers", internal=True, axes=axes[::-1]),  # padded with the blank
+            "edit_distance": replace(count, internal=True),
+            "dy": loss,
             "dx": x,
         }
 
@@ -123,7 +130,21 @@ class Ctc(Op):
         return self.input.longest * (1 + math.log(self.classes))
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        return shifted_logits(1, 120, 200)
+        doubts = Spotlight((self.input.steps, self.batch), (0,), 8)
+        spelt = doubts.in_turns("logits that spell the label, but for a few frames", partial(self._spelt, doubts))
+        return [*shifted_logits(1, 120, 200), *(replace(one, is_coarse=False) for one in spelt)]
+
+    def _spelt(self, doubts: Spotlight, turn: int, inputs: Arrays) -> Arrays:
+        """One path has nearly all of the probability, so the loss is small enough for a single frame to show in it."""
+        frames, rows = np.arange(self.input.steps)[:, None], np.arange(self.batch)
+        states = np.minimum(frames, inputs["lengths"] - 1) * (2 * inputs["label_lengths"] + 1) // inputs["lengths"]
+        symbols = inputs["labels"][rows, np.minimum(states // 2, self.width - 1)]
+        x = inputs["x"].copy()
+        lead, doubted = 4 + math.log(x.size / self.batch), np.nonzero(doubts.mask(turn))
+        rivals = np.resize(np.roll(by_risk(self.classes), -turn * len(doubted[0])), len(doubted[0]))
+        x[(*doubted, rivals)] = lead + 3
+        x[frames, rows, np.where(states % 2, symbols, self.classes - 1)] = lead
+        return {"x": x}
 
     def integers(self) -> Arrays:
         """Labels run from the longest to an empty one, and every fourth symbol repeats the one before."""

@@ -10,14 +10,18 @@ from pydantic import model_validator
 from gpubench.ops.fields import Count
 from gpubench.ops.hard import HardData, for_products
 from gpubench.ops.inputs import Image, Sequences, Vector, within_lengths
-from gpubench.ops.op import Arrays, Split, Tensor
+from gpubench.ops.op import Arrays, Tensor
 from gpubench.ops.precision import Precision
+from gpubench.ops.shaped import tensor_of
 from gpubench.ops.sparse import Csr, share_hit
 from gpubench.ops.weighted import Weighted
 
 
 class Dense(Weighted):
     name: ClassVar[str] = "dense"
+    input_axes: ClassVar[tuple[str, ...]] = ("batch", "feature")
+    weight_axes: ClassVar[tuple[str, ...]] = ("unit", "feature")
+    output_axes: ClassVar[tuple[str, ...]] = ("batch", "unit")
 
     input: Image | Vector | Sequences
     units: Count
@@ -54,11 +58,14 @@ class Dense(Weighted):
         """The input, where the pass reads it as a sparse matrix. The input's gradient is dense."""
         return Csr("x", self.batch, self.input_shape[0], self.density) if self.density and pass_ != "gradient" else None
 
+    def activations(self) -> tuple[Tensor, Tensor]:
+        if not self.sequences:
+            return super().activations()
+        y = replace(tensor_of(self.output, self.batch), axes=("step", "batch", "unit"))
+        return tensor_of(self.input, self.batch), y
+
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
-        if self.sequences:
-            x, y = (Tensor((self.sequences.steps, self.batch, size), "sequence") for size in self.weight_shape[::-1])
-            return tensors | {"x": x, "dx": x, "y": replace(y, source="rectified"), "dy": y}
         if x_rows := self.sparse():
             present = share_hit(x_rows.columns, x_rows.count)
             return tensors | x_rows.tensors() | {"dw": replace(tensors["dw"], touched=present)}
@@ -105,19 +112,18 @@ class Dense(Weighted):
     def magnitude_sees_the_layer(self) -> bool:
         return False
 
-    def split(self) -> Split | None:
-        return None if self.density else self.split_by("batch", self.with_batch)
-
-    def other_splits(self, pass_: str) -> list[Split | None]:
-        def narrowed(features: int) -> "Dense":
-            source = self.sequences.of(features) if self.sequences else Vector(features=features)
-            return self.model_copy(update={"input": source})
-
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
         if self.density:
-            return []
-        units = self.split_by("units", lambda count: self.model_copy(update={"units": count}))
-        features = self.split_along(self.input_shape[0], narrowed) if pass_ == "gradient" else None
-        return [self.split_by_steps(), units, features]
+            return ()
+        return ("batch", *["step"] * bool(self.sequences), "unit", *["feature"] * (pass_ == "gradient"))
+
+    def resized(self, axis: str, length: int) -> Self:
+        if axis == "feature":
+            source = self.sequences.of(length) if self.sequences else Vector(features=length)
+            return self.model_copy(update={"input": source})
+        if axis == "unit":
+            return self.model_copy(update={"units": length})
+        return self.with_steps(length) if axis == "step" else self.with_batch(length)
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         if x := self.sparse(pass_):

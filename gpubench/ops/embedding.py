@@ -1,16 +1,19 @@
 """Looks up a row of weights for each token. Padding gives zeros, and takes no part in the gradient."""
 
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import model_validator
 
+from gpubench.ops.bounds import Bounds
 from gpubench.ops.fields import Count
 from gpubench.ops.hard import HardData, draws, scaled
 from gpubench.ops.inputs import Sequences, within_lengths
-from gpubench.ops.op import Arrays, Op, Split, Tensor
+from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.sparse import share_hit
+from gpubench.ops.spotlight import few_terms
 
 
 class Embedding(Op):
@@ -40,14 +43,15 @@ class Embedding(Op):
         return share_hit(self.vocabulary, self.batch * float(lengths.mean()))
 
     def tensors(self) -> dict[str, Tensor]:
-        y, table = Tensor((self.input.steps, self.batch, self.units), "sequence"), (self.vocabulary, self.units)
+        y = Tensor((self.input.steps, self.batch, self.units), "sequence", axes=("step", "batch", "unit"))
+        table = Tensor((self.vocabulary, self.units), "matrix", axes=("token", "unit"))
         return {
-            "x": Tensor(y.shape[:2], "integers"),
-            "lengths": Tensor((self.batch,), "integers"),
-            "w": Tensor(table, "matrix", looked_up=True),
+            "x": Tensor(y.shape[:2], "integers", axes=y.axes[:2]),
+            "lengths": Tensor((self.batch,), "integers", axes=("batch",)),
+            "w": replace(table, looked_up=True),
             "y": y,
             "dy": y,
-            "dw": Tensor(table, "matrix", always_float32=True, touched=self._present),
+            "dw": replace(table, always_float32=True, touched=self._present),
         }
 
     def reads(self, pass_: str) -> tuple[str, ...]:
@@ -65,6 +69,11 @@ class Embedding(Op):
     def terms(self, pass_: str) -> int:
         return 1 if pass_ == "forward" else self.input.steps * self.batch
 
+    def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
+        """A row of the gradient may have any number of terms, and a library adds each of them in its dtype."""
+        bounds = super().error_bounds(pass_, precision, inexact, roundings)
+        return replace(bounds, worst=max(bounds.worst, 4 * precision.output.roundoff * inexact))
+
     def integers(self) -> Arrays:
         tokens = np.random.default_rng(1).integers(self.vocabulary, size=(self.input.steps, self.batch), dtype=np.int32)
         return super().integers() | {"x": tokens}
@@ -73,13 +82,19 @@ class Embedding(Op):
     def magnitude_sees_the_layer(self) -> bool:
         return False
 
-    def split(self) -> Split | None:
-        return self.split_by("units", lambda count: self.model_copy(update={"units": count}))
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
+        return ("unit",)
+
+    def resized(self, axis: str, length: int) -> Self:
+        return self.model_copy(update={"units": length})
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         few = np.array([0, self.vocabulary - 1, self.vocabulary // 2], np.int32)
         repeated = HardData("repeated tokens", lambda inputs: {"x": few[draws(inputs["x"].shape, len(few))]})
-        return [repeated, scaled("large values", dict.fromkeys(("w", "dy"), precision.reach))]
+        large = scaled("large values", dict.fromkeys(("w", "dy"), precision.reach))
+        # A token that comes thousands of times has a long sum.
+        terms = few_terms("dy", self.tensors()["dy"], ("step", "batch"), 8) if pass_ == "coefficient" else []
+        return [repeated, large, *terms]
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
         live = within_lengths(self.input.steps, inputs["lengths"])

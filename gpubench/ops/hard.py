@@ -17,6 +17,11 @@ class HardData:
     is_exact: bool = False
     # The true result may be out of the output's range, in which case the set is left out.
     may_overflow: bool = False
+    # It looks for errors of several percent, on values that no sum need be accurate on, and so has a wider bound.
+    is_coarse: bool = False
+    # What rounding an intermediate result to 16 bits may grow to on it, in roundings, where that is over the bound.
+    roundings: float = 0.0
+    turn: int = 0  # its place among the sets of its name, which together cover what one cannot
 
 
 def scaled(name: str, powers: Mapping[str, int]) -> HardData:

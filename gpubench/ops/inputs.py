@@ -7,6 +7,9 @@ from pydantic import Discriminator, Tag, model_validator
 
 from gpubench.ops.fields import Count, Fields, Real
 
+IMAGE_AXES = ("batch", "channel", "row", "column")
+SEQUENCE_AXES = ("step", "batch", "feature")
+
 
 class Image(Fields):
     channels: Count

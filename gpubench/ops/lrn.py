@@ -11,6 +11,7 @@ from gpubench.ops.hard import HardData, scaled, with_zeros
 from gpubench.ops.inputs import Image
 from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
+from gpubench.ops.shaped import tensor_of
 
 
 class Lrn(Op):
@@ -36,10 +37,10 @@ class Lrn(Op):
         return self.input
 
     def tensors(self) -> dict[str, Tensor]:
-        shape = (self.batch, *self.input.shape)
         # With inputs near 1 the usual alpha makes the layer all but the identity, which would pass any check.
         limit = min(2 * math.sqrt(self.k / self.alpha), 1e4) if self.alpha else 1.0
-        return {"x": Tensor(shape, limit=limit), "y": Tensor(shape), "dy": Tensor(shape), "dx": Tensor(shape)}
+        y = tensor_of(self.input, self.batch)
+        return {"x": tensor_of(self.input, self.batch, limit), "y": y, "dy": y, "dx": y}
 
     def reads(self, pass_: str) -> tuple[str, ...]:
         return ("x",) if pass_ == "forward" else ("x", "dy")

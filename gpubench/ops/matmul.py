@@ -10,7 +10,7 @@ from pydantic import AfterValidator, model_validator
 
 from gpubench.ops.fields import Count, Real, Switch
 from gpubench.ops.hard import HardData, for_products
-from gpubench.ops.op import Arrays, Op, Split, Tensor
+from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.sparse import Csr, share_hit
 
@@ -76,9 +76,12 @@ class Matmul(Op):
         )
 
     def tensors(self) -> dict[str, Tensor]:
-        stack = (self.count,) if self.count > 1 else ()
-        x, y = Tensor((*stack, *self.stored["x"]), "matrix"), Tensor((*stack, self.m, self.n), "matrix")
-        w = Tensor((*stack, *self.stored["w"]), "matrix", limit=self.k**-0.5)
+        def matrix(rows: str, columns: str, is_transposed: bool = False, limit: float = 1.0) -> Tensor:
+            axes = (*["count"] * (self.count > 1), *((columns, rows) if is_transposed else (rows, columns)))
+            return Tensor(tuple(getattr(self, axis) for axis in axes), "matrix", limit, axes=axes)
+
+        x, y = matrix("m", "k", self.transpose_a), matrix("m", "n")
+        w = matrix("k", "n", self.transpose_b, self.k**-0.5)
         return {"x": x, "w": w, "y": y, "dy": y, "dx": x, "dw": w} | {
             name: tensor for operand in self.sparse.values() for name, tensor in operand.tensors().items()
         }
@@ -134,14 +137,11 @@ class Matmul(Op):
     def magnitude_sees_the_layer(self) -> bool:
         return False
 
-    def split(self) -> Split | None:
-        return self._split_by("m")
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
+        return () if self.sparse else ("m", "n", "k")
 
-    def other_splits(self, pass_: str) -> list[Split | None]:
-        return [self._split_by("n"), self._split_by("k")]
-
-    def _split_by(self, field: str) -> Split | None:
-        return None if self.sparse else self.split_by(field, lambda size: self.model_copy(update={field: size}))
+    def resized(self, axis: str, length: int) -> Self:
+        return self.model_copy(update={axis: length})
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         left, right = (self.sparse[name].names[2] if name in self.sparse else name for name in self._operands(pass_))

@@ -2,6 +2,8 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -10,17 +12,22 @@ from pydantic import Field, model_validator
 from gpubench.ops.fields import Count, Real, Switch
 from gpubench.ops.hard import HardData, scaled
 from gpubench.ops.inputs import Image, Sequences, Vector
-from gpubench.ops.op import Arrays, Split, Tensor
+from gpubench.ops.op import Arrays, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.shaped import Shaped, tensor_of, with_features
+from gpubench.ops.spotlight import Spotlight, solid
 
 _NEAR_ZERO = 0.05  # of a normalised value: well over its error in bfloat16
+_OUTLIERS = 8  # without one of so many, a row's rstd is 5% off
+_STRIDES = np.sqrt([2, 3, 5, 7]) % 1  # irrational, so that their multiples never come round again
+_FLOAT16_SUM = 2.0**13  # what a sum that does not cancel may come to, if a library stores it in float16
 
 
 class Grouping(NamedTuple):
     shape: tuple[int, ...]  # to which x is reshaped
     axes: tuple[int, ...]  # over which the statistics are taken
     weight_axes: tuple[int, ...]  # along which the weights vary
+    row_names: tuple[str, ...]  # of the axes that the statistics keep
 
 
 class Norm(Shaped):
@@ -55,14 +62,18 @@ class Norm(Shaped):
     @property
     def length(self) -> int:
         """The elements that share a mean."""
-        shape, axes, _ = self.grouping
-        return math.prod(shape[axis] for axis in axes)
+        return math.prod(self.grouping.shape[axis] for axis in self.grouping.axes)
+
+    @property
+    def _feature_axis(self) -> str:
+        return "channel" if isinstance(self.input, Image) else "feature"
 
     def tensors(self) -> dict[str, Tensor]:
-        x, (shape, axes, _) = tensor_of(self.input, self.batch), self.grouping
+        x, (shape, axes, _, row_names) = tensor_of(self.input, self.batch), self.grouping
         each = tuple(size for axis, size in enumerate(shape) if axis not in axes)
-        statistic = Tensor(each, "matrix", always_float32=self.measures, internal=self.measures)
-        weight, gradient = Tensor((self.features,), "bias"), Tensor((self.features,), "bias", always_float32=True)
+        statistic = Tensor(each, "matrix", always_float32=self.measures, internal=self.measures, axes=row_names)
+        weight = Tensor((self.features,), "bias", axes=(self._feature_axis,))
+        gradient = replace(weight, always_float32=True)
         activations = dict.fromkeys(("x", "y", "dy", "dx"), x) | dict.fromkeys(self.statistics, statistic)
         return activations | {"w": weight, "dw": gradient} | ({"b": weight, "db": gradient} if self.has_bias else {})
 
@@ -92,7 +103,51 @@ class Norm(Shaped):
         far = np.float32(8 if precision.operand_roundoff else 1000)
         # Squares of the large values overflow float16, and eps outweighs those of the tiny ones.
         sizes = [scaled("large values", {"x": 9}), scaled("tiny values", {"x": -9})]
-        return [HardData("a mean far from zero", lambda inputs: {"x": inputs["x"] + far}), *sizes[not self.measures :]]
+        sets = [HardData("a mean far from zero", lambda inputs: {"x": inputs["x"] + far}), *sizes[not self.measures :]]
+        shape, axes, weight_axes, _ = self.grouping
+        if self.measures:
+            outliers = Spotlight(shape, axes, _OUTLIERS)
+            sets += [HardData("rows that differ in mean and scale", self._unlike_rows, is_coarse=True)]
+            sets += outliers.in_turns("a few outliers in each row", partial(self._only_outliers, outliers))
+        summed = tuple(axis for axis in range(len(shape)) if axis not in weight_axes)
+        if pass_ == "gradient" and not (self.measures and summed == axes):
+            terms = Spotlight(shape, summed, 4)
+            sets += terms.in_turns("few non-zero dy", partial(self._few_gradients, terms))
+        if not self.measures:
+            sets += [scaled("variances that eps outweighs", {"running_variance": -20})]
+        return sets
+
+    def _by_row(self, stride: float) -> np.ndarray:
+        """A number from -1 to 1 for each row. Neighbours differ most."""
+        shape, axes, *_ = self.grouping
+        each = [1 if axis in axes else size for axis, size in enumerate(shape)]
+        return (np.arange(1, math.prod(each) + 1) * stride % 1 * 2 - 1).astype(np.float32).reshape(each)
+
+    def _unlike(self, x: np.ndarray) -> np.ndarray:
+        mean, scale = map(self._by_row, _STRIDES[:2])
+        return np.asarray(((x.reshape(self.grouping.shape) + mean) * 4**scale).reshape(x.shape))
+
+    def _unlike_rows(self, inputs: Arrays) -> Arrays:
+        """dy follows x, so that every term of dx is as large as the first. Each weight has another neighbour."""
+        shuffled = np.random.default_rng(0).permutation(self.features)
+        changed = {name: inputs[name][shuffled] for name in inputs.keys() & {"w", "b"}}
+        if "dy" in inputs:
+            x, w, *_ = self._grouped({"x": inputs["x"], "w": changed["w"]})
+            pull, drift = (solid(self._by_row(stride)) for stride in _STRIDES[2:])
+            dy = inputs["dy"] / 2 + (np.sign(w) * (pull * x + drift)).reshape(inputs["dy"].shape)
+            changed["dy"] = dy * np.float32(min(1, _FLOAT16_SUM / self.terms("gradient")))
+        return changed | {"x": self._unlike(inputs["x"])}
+
+    def _few_gradients(self, terms: Spotlight, turn: int, inputs: Arrays) -> Arrays:
+        """Each element of dw and of db shows a few rows."""
+        return {"x": self._unlike(solid(inputs["x"])), "dy": terms.lit(inputs["dy"], turn)}
+
+    def _only_outliers(self, outliers: Spotlight, turn: int, inputs: Arrays) -> Arrays:
+        """The rest of a row is zero, and so is the bias, which would hide a small error of the mean."""
+        size = np.float32(math.sqrt(self.length / _OUTLIERS))
+        changed = {"x": outliers.lit(inputs["x"], turn) * size, "w": solid(inputs["w"])}
+        changed |= {"b": np.zeros_like(inputs["b"])} if "b" in inputs else {}
+        return changed | ({"dy": outliers.lit(inputs["dy"], turn)} if "dy" in inputs else {})
 
     def settled(self, layer: Arrays) -> Arrays:
         """No gradient arrives where either side of the ReLU is right."""
@@ -108,7 +163,7 @@ class Norm(Shaped):
 
     def _grouped(self, inputs: Arrays) -> tuple[np.ndarray, ...]:
         """x, w, mean and rstd, shaped so that they broadcast."""
-        shape, axes, weight_axes = self.grouping
+        shape, axes, weight_axes, _ = self.grouping
         x, each = inputs["x"].reshape(shape), [1 if axis in axes else size for axis, size in enumerate(shape)]
         w = inputs["w"].reshape([size if axis in weight_axes else 1 for axis, size in enumerate(shape)])
         if not self.measures:
@@ -128,7 +183,7 @@ class Norm(Shaped):
         return (inputs["dy"] * (inputs["y"] > 0) if self.has_relu else inputs["dy"]).reshape(self.grouping.shape)
 
     def _outputs(self, pass_: str, **values: np.ndarray) -> Arrays:
-        shape, _, weight_axes = self.grouping
+        shape, _, weight_axes, _ = self.grouping
         others, tensors = tuple(axis for axis in range(len(shape)) if axis not in weight_axes), self.tensors()
         return {
             name: (values[name].sum(others) if name in ("dw", "db") else values[name]).reshape(tensors[name].shape)
@@ -167,8 +222,8 @@ class _OverFeatures(Norm):
 
     @property
     def grouping(self) -> Grouping:
-        shape = tensor_of(self.input, self.batch).shape
-        return Grouping(shape, (len(shape) - 1,), (len(shape) - 1,))
+        x = tensor_of(self.input, self.batch)
+        return Grouping(x.shape, (len(x.shape) - 1,), (len(x.shape) - 1,), x.axes[:-1])
 
 
 class LayerNorm(_OverFeatures):
@@ -205,7 +260,7 @@ class GroupNorm(Norm):
     @property
     def grouping(self) -> Grouping:
         shape = self.batch, self.groups, self.features // self.groups, math.prod(self.input.shape[1:])
-        return Grouping(shape, (2, 3), (1, 2))
+        return Grouping(shape, (2, 3), (1, 2), ("batch", "group"))
 
 
 class BatchNorm(Norm):
@@ -225,7 +280,8 @@ class BatchNorm(Norm):
 
     @property
     def grouping(self) -> Grouping:
-        return Grouping((self.batch, self.features, math.prod(self.input.shape[1:])), (0, 2), (1,))
+        shape = self.batch, self.features, math.prod(self.input.shape[1:])
+        return Grouping(shape, (0, 2), (1,), (self._feature_axis,))
 
     @property
     def has_relu(self) -> bool:
@@ -235,8 +291,8 @@ class BatchNorm(Norm):
     def statistics(self) -> tuple[str, ...]:
         return ("mean", "rstd") if self.training else ("running_mean", "running_variance")
 
-    def split(self) -> Split | None:
-        axes = {name: int(tensor.batched) for name, tensor in self.tensors().items()}
-        return Split(
-            self.features, axes, lambda count: self.model_copy(update={"input": with_features(self.input, count)})
-        )
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
+        return (self._feature_axis,)
+
+    def resized(self, axis: str, length: int) -> Self:
+        return self.model_copy(update={"input": with_features(self.input, length)})

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -27,6 +28,8 @@ class Tensor:
     An activation or index has the batch first, and a sequence is [step, batch, feature]. A matrix and integers (int32)
     have one layout in every backend. An index holds integers below `limit`; test values of real tensors lie within
     plus and minus `limit`. A pass that both reads and writes a tensor updates it in place.
+
+    Axes of one name run together in all of an op's tensors. Layouts, splits and test data go by those names.
     """
 
     shape: tuple[int, ...]
@@ -42,14 +45,15 @@ class Tensor:
     source: Literal["layer", "rectified"] = "layer"
     # A table of which the reference only picks rows, and so gets as it is stored, and not in its own precision.
     looked_up: bool = False
+    axes: tuple[str, ...] = ()  # a name for each, which a plugin's op may leave out
+
+    def __post_init__(self) -> None:
+        if self.axes and not len({*self.axes}) == len(self.axes) == len(self.shape):
+            raise ValueError(f"axes: a tensor of shape {self.shape} needs {len(self.shape)} names, got {self.axes}")
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def batched(self) -> bool:
-        return self.role in ("activation", "index")
 
     @property
     def is_integer(self) -> bool:
@@ -69,6 +73,7 @@ class Ports(NamedTuple):
 class Split:
     """An axis along which the reference's work is independent, so that it can be done a part at a time."""
 
+    name: str
     length: int
     # For each tensor that runs along it, which of its axes does, with a whole number of indices to a row.
     # Other inputs are shared, and other outputs summed.
@@ -93,6 +98,8 @@ class Op(Fields, ABC):
     is_exact: ClassVar[bool] = _AsIsProduct()  # type: ignore[assignment]
     # Takes no input from the layer before and has no batch.
     stands_alone: ClassVar[bool] = False
+    # It measures the device rather than a layer, and its kernels bring their own memory and their own check.
+    is_probe: ClassVar[bool] = False
     ports: ClassVar[Ports] = Ports()
 
     batch: Count
@@ -149,6 +156,15 @@ class Op(Fields, ABC):
     def with_batch(self, batch: int) -> Self:
         resized = {"input": self.sequences.for_batch(batch)} if self.sequences else {}
         return self.model_copy(update={"batch": batch} | resized)
+
+    def with_steps(self, steps: int) -> Self:
+        """For an op that treats each step of a sequence by itself. It has no padding."""
+        assert self.sequences is not None
+        return self.model_copy(update={"input": self.sequences.model_copy(update={"steps": steps, "lengths": None})})
+
+    def fitted(self, dtype: str, multiprocessors: int | None) -> tuple[Self, str]:
+        """The op and dtype to run on a GPU with so many multiprocessors, or on a CPU if None."""
+        return self, dtype
 
     @property
     @abstractmethod
@@ -207,43 +223,38 @@ class Op(Fields, ABC):
     def _has_sequences_or_integers(self) -> bool:
         return any(tensor.role in ("sequence", "integers") for tensor in self.tensors().values())
 
-    def split(self) -> Split | None:
-        """The axis along which the reference can run in parts: the batch, unless the op has sequences or integers."""
-        return None if self._has_sequences_or_integers else self.split_by("batch", self.with_batch)
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
+        """Those along which the reference can run in parts: the batch, unless the op has sequences or integers."""
+        return () if self._has_sequences_or_integers else ("batch",)
 
-    def other_splits(self, pass_: str) -> list[Split | None]:
-        """More axes along which a pass can run in parts, for a case whose batch is small or whose weights are large."""
-        return []
+    def resized(self, axis: str, length: int) -> "Op":
+        """The op whose reference takes so many rows of one of its `split_axes`."""
+        return self.with_batch(length)
 
     def splits(self, pass_: str) -> list[Split]:
-        return [split for split in (self.split(), *self.other_splits(pass_)) if split]
+        tensors = self.tensors()
+        if not all(tensor.axes for tensor in tensors.values()):
+            return self._split_by_growth() if "batch" in self.split_axes(pass_) else []
+        splits = []
+        for axis in self.split_axes(pass_):
+            places = {name: tensor.axes.index(axis) for name, tensor in tensors.items() if axis in tensor.axes}
+            length = min((tensors[name].shape[place] for name, place in places.items()), default=1)
+            splits.append(Split(axis, length, places, partial(self.resized, axis)))
+        return splits
 
-    def split_by_steps(self) -> Split | None:
-        """For an op that treats each step of a sequence by itself. A part has no padding."""
-        if not (source := self.sequences):
-            return None
-
-        def cut(steps: int) -> Op:
-            return self.model_copy(update={"input": source.model_copy(update={"steps": steps, "lengths": None})})
-
-        return self.split_along(source.steps, cut)
-
-    def split_by(self, field: str, resized: Callable[[int], "Op"]) -> Split | None:
-        return self.split_along(getattr(self, field), resized)
-
-    def split_along(self, length: int, resized: Callable[[int], "Op"]) -> Split | None:
-        """A tensor's axis is the one that grows with the length. None if any grows in another way."""
-        larger, axes = resized(length + 1).tensors(), {}
+    def _split_by_growth(self) -> list[Split]:
+        """Where axes have no names, the batch's is the one that grows with it. None may grow in another way."""
+        larger, places = self.with_batch(self.batch + 1).tensors(), {}
         for name, tensor in self.tensors().items():
             if larger[name].shape != tensor.shape:
                 growth = [*(new - old for old, new in zip(tensor.shape, larger[name].shape, strict=False)), 1]
-                axes[name] = growth.index(1)
-                if sum(map(abs, growth)) != 2 or tensor.shape[axes[name] :][:1] != (length,):
-                    return None
-        return Split(length, axes, resized)
+                places[name] = growth.index(1)
+                if sum(map(abs, growth)) != 2 or tensor.shape[places[name] :][:1] != (self.batch,):
+                    return []
+        return [Split("batch", self.batch, places, self.with_batch)]
 
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> bounds.Bounds:
-        """How far a right result may err. `inexact` and `roundings` are for an algorithm that rounds more by design."""
+        """How far a right result may err. `inexact` and `roundings` are for a kernel that rounds more than once."""
         if inexact and not roundings:
             return bounds.inexact_bounds(self.terms(pass_), self.extra_roundings(), precision)
         return bounds.sum_bounds(self.terms(pass_), self.extra_roundings() + roundings, precision, self.is_exact)

@@ -1,6 +1,7 @@
 """Maximum and average pooling. Padding takes no part in either."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,7 +12,11 @@ from gpubench.ops.hard import HardData, scaled, with_zeros
 from gpubench.ops.inputs import Image
 from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
+from gpubench.ops.shaped import tensor_of
+from gpubench.ops.spotlight import few_terms
 from gpubench.ops.window import NO_PADDING, Padding, Pair, Slide, require_fit, taps
+
+_FEW_TAPS = 64  # of which one that is missing shows in 16 bits
 
 
 class Pool(Op):
@@ -50,7 +55,7 @@ class Pool(Op):
         return Image(channels=self.input.channels, height=down.outputs, width=across.outputs)
 
     def tensors(self) -> dict[str, Tensor]:
-        x, y = Tensor((self.batch, *self.input.shape)), Tensor((self.batch, *self.output_shape))
+        x, y = tensor_of(self.input, self.batch), tensor_of(self.output, self.batch)
         return {"x": x, "y": y, "dy": y, "dx": x}
 
     def flops(self, pass_: str) -> int:
@@ -72,6 +77,13 @@ class AvgPool(Pool):
 
     def reads(self, pass_: str) -> tuple[str, ...]:
         return ("x",) if pass_ == "forward" else ("dy",)
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        sets, window = super().hard_data(pass_, precision), math.prod(self.kernel)
+        if pass_ != "forward" or window <= _FEW_TAPS:
+            return sets
+        count = math.ceil(8 * self.input.height * self.input.width / window)
+        return [*sets, *few_terms("x", self.tensors()["x"], ("row", "column"), count)]
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
         source = inputs["x" if pass_ == "forward" else "dy"]
@@ -103,7 +115,7 @@ class MaxPool(Pool):
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
-        return tensors | {"argmax": Tensor(tensors["y"].shape, "index", limit=math.prod(self.kernel))}
+        return tensors | {"argmax": replace(tensors["y"], role="index", limit=math.prod(self.kernel))}
 
     def reads(self, pass_: str) -> tuple[str, ...]:
         return ("x",) if pass_ == "forward" else ("dy", "argmax")

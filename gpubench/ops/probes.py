@@ -18,6 +18,7 @@ _CPU_SIZES = 1024, 256
 class Probe(Op):
     passes: ClassVar[tuple[str, ...]] = ("forward",)
     stands_alone: ClassVar[bool] = True
+    is_probe: ClassVar[bool] = True
 
     batch: Count = 1
 
@@ -25,13 +26,14 @@ class Probe(Op):
     def output(self) -> None:
         return None
 
-    def fitted(self, multiprocessors: int | None) -> Self:
-        """Fills in the sizes that the suite left out, for a GPU with so many multiprocessors, or a CPU if None."""
+    def fitted(self, dtype: str, multiprocessors: int | None) -> tuple[Self, str]:
+        """Fills in the sizes that the suite left out."""
         side, megabytes = (
             _CPU_SIZES if multiprocessors is None else next(v for n, v in _GPU_SIZES.items() if multiprocessors >= n)
         )
         sizes = {"side": side, "megabytes": megabytes}
-        return self.model_copy(update={name: size for name, size in sizes.items() if vars(self).get(name, 0) is None})
+        missing = {name: size for name, size in sizes.items() if vars(self).get(name, 0) is None}
+        return self.model_copy(update=missing), dtype
 
     def reads(self, pass_: str) -> tuple[str, ...]:
         return tuple(name for name in self.tensors() if name != "y")
@@ -122,3 +124,7 @@ class SustainedProduct(PeakProduct):
     name: ClassVar[str] = "sustained_product"
 
     count: Count = 8
+
+    def fitted(self, dtype: str, multiprocessors: int | None) -> tuple[Self, str]:
+        """A CPU sustains the one dtype that it has."""
+        return super().fitted("float32" if multiprocessors is None else dtype, multiprocessors)

@@ -9,6 +9,7 @@ is two plain products. A GRU's differ on the hidden side, where they are `dhidde
 """
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -19,8 +20,11 @@ from gpubench.ops.hard import HardData, draws
 from gpubench.ops.inputs import Sequences, within_lengths
 from gpubench.ops.op import PASSES, Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
+from gpubench.ops.spotlight import Spotlight, few_terms
 
 Triple = tuple[np.ndarray, np.ndarray, np.ndarray]
+# In 16 bits a gate near 1 is saved too coarsely to give its slope to fewer roundings than this.
+_OF_A_SLOPE = {"forward": 0, "gradient": 16, "coefficient": 16}
 
 
 def _direction(word: Any) -> Any:
@@ -83,22 +87,23 @@ class Recurrent(Op):
         outputs, limit = len(self.reversals) * self.units, self.units**-0.5
         gates = self.gates * outputs
 
-        def sequence(features: int, internal: bool = False) -> Tensor:
-            return Tensor((self.input.steps, self.batch, features), "sequence", internal=internal)
+        def sequence(axis: str, size: int, internal: bool = False) -> Tensor:
+            shape = self.input.steps, self.batch, size
+            return Tensor(shape, "sequence", internal=internal, axes=("step", "batch", axis))
 
         public = {
-            "x": sequence(self.features),
-            "y": sequence(outputs),
-            "w_ih": Tensor((gates, self.features), "weight", limit),
-            "w_hh": Tensor((gates, self.units), "weight", limit),
-            **dict.fromkeys(("b_ih", "b_hh"), Tensor((gates,), "bias", limit)),
+            "x": sequence("feature", self.features),
+            "y": sequence("unit", outputs),
+            "w_ih": Tensor((gates, self.features), "weight", limit, axes=("gate", "feature")),
+            "w_hh": Tensor((gates, self.units), "weight", limit, axes=("gate", "unit")),
+            **dict.fromkeys(("b_ih", "b_hh"), Tensor((gates,), "bias", limit, axes=("gate",))),
         }
         return {
             **public,
             **{f"d{name}": tensor for name, tensor in public.items()},
-            "lengths": Tensor((self.batch,), "integers"),
-            **dict.fromkeys(("gates", "dgates", "dhidden"), sequence(gates, internal=True)),
-            **dict.fromkeys(("cells", "previous"), sequence(outputs, internal=True)),
+            "lengths": Tensor((self.batch,), "integers", axes=("batch",)),
+            **dict.fromkeys(("gates", "dgates", "dhidden"), sequence("gate", gates, internal=True)),
+            **dict.fromkeys(("cells", "previous"), sequence("unit", outputs, internal=True)),
         }
 
     def reads(self, pass_: str) -> tuple[str, ...]:
@@ -130,7 +135,26 @@ class Recurrent(Op):
         return 16.0  # the gates' functions, and what is left of earlier steps' errors
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        return [HardData("saturated gates", self._saturated)]
+        sets, tensors = [HardData("saturated gates", self._saturated, roundings=_OF_A_SLOPE[pass_])], self.tensors()
+        if not precision.operand_roundoff:  # float32's bound sees a single term as it is
+            return sets
+        if pass_ == "coefficient":
+            few = few_terms("x", tensors["x"], ("step", "batch"), 2)
+        else:
+            few = self._single_weights("gate" if pass_ == "gradient" else None)
+        return [*sets, *(replace(one, roundings=_OF_A_SLOPE[pass_]) for one in few)]
+
+    def _single_weights(self, summed: str | None) -> list[HardData]:
+        """Each sum has one weight, by default of a gate's row. More could make it chaotic. Biases are as large."""
+        tensors = {name: self.tensors()[name] for name in ("w_ih", "w_hh")}
+        lights = {name: Spotlight.on(one, [summed or one.axes[1]], 1) for name, one in tensors.items()}
+
+        def change(turn: int, inputs: Arrays) -> Arrays:
+            limit = tensors["w_hh"].limit
+            biases = {name: inputs[name] / np.float32(limit) for name in ("b_ih", "b_hh")}
+            return biases | {name: light.lit(inputs[name], turn, limit) for name, light in lights.items()}
+
+        return max((light.in_turns("one weight in each sum", change) for light in lights.values()), key=len)
 
     def _saturated(self, inputs: Arrays) -> Arrays:
         """Biases up to where an exponential overflows. No state is kept for long, so errors do not pile up."""
@@ -223,7 +247,10 @@ class Lstm(Recurrent):
     keeping_gate: ClassVar[int | None] = 1
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        return [*super().hard_data(pass_, precision), HardData("gates held open", self._held_open)]
+        return [
+            *super().hard_data(pass_, precision),
+            HardData("gates held open", self._held_open, roundings=_OF_A_SLOPE[pass_]),
+        ]
 
     def _held_open(self, inputs: Arrays) -> Arrays:
         """Every other cell grows by one a step, upwards and downwards in turn."""

@@ -33,7 +33,7 @@ class Rotary(Shaped):
         return self.features // self.heads // 2
 
     def tensors(self) -> dict[str, Tensor]:
-        tables = dict.fromkeys(("cos", "sin"), Tensor((self.input.steps, self.pairs), "matrix"))
+        tables = dict.fromkeys(("cos", "sin"), Tensor((self.input.steps, self.pairs), "matrix", axes=("step", "pair")))
         return dict.fromkeys(("x", "y", "dy", "dx"), tensor_of(self.input, self.batch)) | tables
 
     def reads(self, pass_: str) -> tuple[str, ...]:
@@ -53,7 +53,13 @@ class Rotary(Shaped):
         return np.asarray(getattr(np, name)(angles), np.float32)
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        return [scaled("large values", dict.fromkeys(("x", "dy"), precision.reach))]
+        def any_angles(inputs: Arrays) -> Arrays:
+            """At early steps most pairs hardly turn, which hides their sines."""
+            angles = np.random.default_rng(0).uniform(0, 2 * np.pi, inputs["cos"].shape).astype(np.float32)
+            return {"cos": np.cos(angles), "sin": np.sin(angles)}
+
+        large = scaled("large values", dict.fromkeys(("x", "dy"), precision.reach))
+        return [large, HardData("tables of any angles", any_angles)]
 
     def _turned(self, pass_: str, inputs: Arrays, signs: tuple[int, int]) -> Arrays:
         source = inputs[self.reads(pass_)[0]]

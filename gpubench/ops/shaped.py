@@ -5,20 +5,22 @@ from typing import Self
 from pydantic import model_validator
 
 from gpubench.ops.bounds import Bounds
-from gpubench.ops.inputs import Input, Sequences
-from gpubench.ops.op import Op, Split, Tensor
+from gpubench.ops.inputs import IMAGE_AXES, SEQUENCE_AXES, Image, Input, Sequences
+from gpubench.ops.op import Op, Tensor
 from gpubench.ops.precision import Precision
 
 
 def tensor_of(source: Input, batch: int, limit: float = 1.0) -> Tensor:
     if isinstance(source, Sequences):
-        return Tensor((source.steps, batch, source.features or 0), "sequence", limit)
-    return Tensor((batch, *source.shape), limit=limit)
+        return Tensor((source.steps, batch, source.features or 0), "sequence", limit, axes=SEQUENCE_AXES)
+    return Tensor(
+        (batch, *source.shape), limit=limit, axes=IMAGE_AXES if isinstance(source, Image) else ("batch", "feature")
+    )
 
 
 def with_features(source: Input, features: int) -> Input:
     """An image's features are its channels."""
-    return source.model_copy(update={"channels" if "channels" in type(source).model_fields else "features": features})
+    return source.model_copy(update={"channels" if isinstance(source, Image) else "features": features})
 
 
 class Shaped(Op):
@@ -46,11 +48,11 @@ class Shaped(Op):
     def magnitude_sees_the_layer(self) -> bool:
         return False
 
-    def split(self) -> Split | None:
-        return self.split_by("batch", self.with_batch)
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
+        return ("batch", "step") if self.sequences else ("batch",)
 
-    def other_splits(self, pass_: str) -> list[Split | None]:
-        return [self.split_by_steps()]
+    def resized(self, axis: str, length: int) -> Op:
+        return self.with_steps(length) if axis == "step" else self.with_batch(length)
 
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
         """A library rounds a few intermediate results to its dtype, and nothing here averages those errors out."""

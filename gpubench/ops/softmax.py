@@ -8,10 +8,10 @@ import numpy as np
 from gpubench.ops.bounds import FLOAT16_LEAST_NORMAL
 from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Sequences, Vector
+from gpubench.ops.logits import LOGIT_LIMIT, leading_logits, shifted_logits
 from gpubench.ops.op import Arrays, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.shaped import Shaped, tensor_of
-from gpubench.ops.softmax_loss import LOGIT_LIMIT, shifted_logits
 
 
 class Softmax(Shaped):
@@ -36,7 +36,7 @@ class Softmax(Shaped):
         return 16 + math.sqrt(self.features) / 2
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        return shifted_logits(8, 200, 2000)
+        return [*shifted_logits(8, 200, 2000), *leading_logits(self.tensors()["x"], precision)]
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
         if pass_ == "forward":

@@ -1,51 +1,20 @@
 """Cross-entropy of logits against one label a row: a loss for each vector, or for each step of a sequence."""
 
 import math
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import model_validator
 
+from gpubench.ops.bounds import Bounds
 from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Image, Sequences, Vector, within_lengths
-from gpubench.ops.op import Arrays, Op, Split, Tensor
+from gpubench.ops.logits import LOGIT_LIMIT, leading_logits, log_sum_exp, sensitivity, shifted_logits
+from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
 
-LOGIT_LIMIT = 2.0
-
-
-def log_sum_exp(x: np.ndarray) -> np.ndarray:
-    peak = x.max(-1)
-    return np.asarray(peak + np.log(np.exp(x - peak[..., None]).sum(-1)))
-
-
-def sensitivity(inputs: Arrays) -> np.ndarray:
-    """An exponential magnifies the rounding of its argument, and of the normaliser in it. The bound allows for 16."""
-    normaliser = inputs["normaliser"][..., None]
-    return np.maximum(np.maximum(np.abs(inputs["x"] - normaliser), np.abs(normaliser)) / 16, 1)
-
-
-def shifted_logits(spread: float, near: float, far: float) -> list[HardData]:
-    """Rows far above zero and far below it, by two distances in turn, so that no one maximum serves them all."""
-
-    def shifted(name: str, sign: int) -> HardData:
-        def change(inputs: Arrays) -> Arrays:
-            x = inputs["x"]
-            offsets = np.resize(np.array([near, far], np.float32), x.shape[:-1])[..., None]
-            # The largest stays clear of the next, which the shift would otherwise round to the same value.
-            return {"x": spread * (x + (x == x.max(-1, keepdims=True)) / np.float32(4)) + sign * offsets}
-
-        return HardData(name, change)
-
-    return [shifted("large logits", 1), shifted("far negative logits", -1)]
-
-
-def _peaked(inputs: Arrays) -> Arrays:
-    """Makes three logits of each row dominate, since among many equal ones an exponential's errors average out."""
-    x = inputs["x"]
-    order = np.random.default_rng(0).random(x.shape, np.float32)
-    leads = order <= np.partition(order, min(2, x.shape[-1] - 1), -1)[..., :3].max(-1, keepdims=True)
-    return {"x": np.where(leads, x / 2, x - 40)}
+_OF_A_LOGARITHM = 24  # roundings: a logarithm of up to 16, and its normaliser, are each rounded
 
 
 class SoftmaxLoss(Op):
@@ -74,15 +43,20 @@ class SoftmaxLoss(Op):
         return (self.sequences.steps if self.sequences else 1,)
 
     def tensors(self) -> dict[str, Tensor]:
-        rows = (self.sequences.steps, self.batch) if self.sequences else (self.batch,)
-        x = Tensor((*rows, self.classes), "sequence" if self.sequences else "activation", LOGIT_LIMIT)
+        shape, axes = (
+            ((self.sequences.steps, self.batch), ("step", "batch")) if self.sequences else ((self.batch,), ("batch",))
+        )
+        x = Tensor(
+            (*shape, self.classes), "sequence" if self.sequences else "activation", LOGIT_LIMIT, axes=(*axes, "class")
+        )
+        each = Tensor(shape, "matrix", axes=axes)
         return {
             "x": x,
-            "labels": Tensor(rows, "integers"),
-            "lengths": Tensor((self.batch,), "integers"),
-            "y": Tensor(rows, "matrix"),
-            "normaliser": Tensor(rows, "matrix", always_float32=True, internal=True),
-            "dy": Tensor(rows, "matrix"),
+            "labels": replace(each, role="integers"),
+            "lengths": Tensor((self.batch,), "integers", axes=("batch",)),
+            "y": each,
+            "normaliser": replace(each, always_float32=True, internal=True),
+            "dy": each,
             "dx": x,
         }
 
@@ -102,6 +76,12 @@ class SoftmaxLoss(Op):
     def extra_roundings(self) -> float:
         # An exponential magnifies its argument's rounding, and a sum of positive terms does not cancel its errors.
         return 16 + math.sqrt(self.classes) / 16
+
+    def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
+        """A library saves the logarithms in its dtype, and the gradient magnifies their rounding."""
+        bounds = super().error_bounds(pass_, precision, inexact, roundings)
+        from_saved = _OF_A_LOGARITHM * precision.output.roundoff * (inexact and pass_ == "gradient")
+        return replace(bounds, worst=max(bounds.worst, from_saved))
 
     def integers(self) -> Arrays:
         labels = np.random.default_rng(2).integers(self.classes, size=self.tensors()["labels"].shape, dtype=np.int32)
@@ -132,15 +112,16 @@ class SoftmaxLoss(Op):
         scale = (1 + np.abs(inputs["normaliser"])) * self._live(inputs)
         return {"y": scale + inputs["y"], "normaliser": scale}
 
-    def split(self) -> Split | None:
-        return self.split_by("batch", self.with_batch)
-
-    def other_splits(self, pass_: str) -> list[Split | None]:
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
         """A part does not know where its steps begin, so it could not tell which are padding."""
-        return [self.split_by_steps()] if self.sequences and not self.sequences.lengths else []
+        return ("batch", "step") if self.sequences and not self.sequences.lengths else ("batch",)
+
+    def resized(self, axis: str, length: int) -> Self:
+        return self.with_steps(length) if axis == "step" else self.with_batch(length)
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        return [*shifted_logits(40, 200, 2000), HardData("a few dominant logits", _peaked)]
+        leads = 16 if pass_ == "forward" else 4  # so that one is well over the pass's widest bound
+        return [*shifted_logits(40, 200, 2000), *leading_logits(self.tensors()["x"], precision, leads)]
 
     def metrics(self, inputs: Arrays, outputs: Arrays) -> dict[str, float]:
         loss = float(outputs["y"][self._live(inputs)].mean(dtype=np.float64))

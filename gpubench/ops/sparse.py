@@ -30,8 +30,9 @@ class Csr:
         return f"{self.name}_starts", f"{self.name}_indices", f"{self.name}_values"
 
     def tensors(self) -> dict[str, Tensor]:
-        parts = Tensor((self.rows + 1,), "integers"), Tensor((self.count,), "integers"), Tensor((self.count,), "matrix")
-        return dict(zip(self.names, parts, strict=True))
+        starts, entries = Tensor((self.rows + 1,), "integers", axes=(f"{self.name}_row",)), (f"{self.name}_entry",)
+        indices, values = Tensor((self.count,), "integers", axes=entries), Tensor((self.count,), "matrix", axes=entries)
+        return dict(zip(self.names, (starts, indices, values), strict=True))
 
     def pattern(self, untidy: bool = False) -> Arrays:
         """Uniformly random. An untidy one has unsorted indices, repeated ones, and an empty second row."""

@@ -18,6 +18,9 @@ _NEAR_ZERO = 0.1  # of a typical sum: well over the error of one in bfloat16
 class Weighted(Op):
     passes: ClassVar[tuple[str, ...]] = PASSES
     is_product: ClassVar[bool] = True
+    input_axes: ClassVar[tuple[str, ...]]
+    weight_axes: ClassVar[tuple[str, ...]]
+    output_axes: ClassVar[tuple[str, ...]]  # the bias runs along the second
 
     bias: Switch = True
     relu: Switch = False
@@ -41,18 +44,25 @@ class Weighted(Op):
     def input_gradient(self, w: np.ndarray, dy: np.ndarray) -> np.ndarray: ...
 
     def tensors(self) -> dict[str, Tensor]:
-        x, y = Tensor((self.batch, *self.input_shape)), Tensor((self.batch, *self.output_shape))
-        weights, biases = self.weight_shape, self.weight_shape[:1]
+        x, y = self.activations()
+        bias_axis, limit = self.output_axes[1], math.prod(self.weight_shape[1:]) ** -0.5
+        w = Tensor(self.weight_shape, "weight", axes=self.weight_axes)
+        b = Tensor((y.shape[y.axes.index(bias_axis)],), "bias", axes=(bias_axis,))
         return {
             "x": x,
-            "w": Tensor(weights, "weight", limit=math.prod(weights[1:]) ** -0.5),
-            "b": Tensor(biases, "bias", limit=0.25),
+            "w": replace(w, limit=limit),
+            "b": replace(b, limit=0.25),
             "y": replace(y, source="rectified"),
             "dy": y,
             "dx": x,
-            "dw": Tensor(weights, "weight", always_float32=True),
-            "db": Tensor(biases, "bias", always_float32=True),
+            "dw": replace(w, always_float32=True),
+            "db": replace(b, always_float32=True),
         }
+
+    def activations(self) -> tuple[Tensor, Tensor]:
+        """The input and the output."""
+        x = Tensor((self.batch, *self.input_shape), axes=self.input_axes)
+        return x, Tensor((self.batch, *self.output_shape), axes=self.output_axes)
 
     def reads(self, pass_: str) -> tuple[str, ...]:
         if pass_ == "forward":

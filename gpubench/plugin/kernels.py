@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpubench.backends import BACKENDS, Buffers, Kernel, Launch, Tile
+from gpubench.backends.kernel import Origin
+from gpubench.backends.layouts import Layout
 from gpubench.backends.registry import PLUGIN_KERNELS, KernelMaker, backends, baseline_backend
 from gpubench.devices import DeviceInfo
 from gpubench.errors import suggest
@@ -75,19 +77,23 @@ def kernel(
     workspace_bytes: Callable[[Case, Tile], int] = lambda case, tile: 0,
     sources: Sequence[str | Path] = (),
     inexact: bool = False,
+    rounds_sums: bool = False,
     constant: Sequence[str] = (),
+    layout: Sequence[str] = (),
 ) -> Callable[[Binder], Binder]:
     """Decorates `bind(case, tile, buffers)`, which returns `launch(stream)`.
 
     The first value of each parameter in `space` is its default. `sources` are other files whose editing should
-    cause new trials, relative to the plugin.
+    cause new trials, relative to the plugin. `layout` names the buffers' axes, slowest first.
     """
-    values = _space(space)
+    values, order = _space(space), Layout(tuple(dict.fromkeys(_names(layout))))
 
     def decorate(bind: Binder) -> Binder:
         files, own_name = _files(Path(inspect.getfile(bind)), sources), name or bind.__name__
 
         class Registered(Kernel):
+            buffer_layout = order
+
             def unsupported(self) -> str | None:
                 return super().unsupported() or unsupported(self.case)
 
@@ -110,7 +116,7 @@ def kernel(
                 return Launch(backends()[backend].adapt(bound, buffers))
 
         Registered.name, Registered.dtypes = own_name, _names(dtypes)
-        Registered.inexact, Registered.constant = inexact, _names(constant)
+        Registered.inexact, Registered.rounds_sums, Registered.constant = inexact, rounds_sums, _names(constant)
         register(Registered, op, backend=backend, passes=passes)
         if not _takes(bind, 3):
             raise TypeError(f"write {_BIND_FORM.format(own_name)}. A function of tensors takes @plugin.torch_kernel")
@@ -186,6 +192,8 @@ def function_maker(
         from gpubench.backends.torch.function import FunctionKernel
 
         class Registered(FunctionKernel):
+            origin = Origin.PLUGIN
+
             def unsupported(self) -> str | None:
                 return super().unsupported() or refusal(self.case)
 

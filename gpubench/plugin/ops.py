@@ -3,6 +3,7 @@
 import inspect
 from typing import TypeVar, cast
 
+from gpubench.backends.kernel import Origin
 from gpubench.backends.registry import PLUGIN_KERNELS, baseline_backend
 from gpubench.ops import OPS, PASSES, Op, is_built_in
 from gpubench.plugin.kernels import function_maker, require
@@ -39,7 +40,7 @@ def op(kind: SomeOp) -> SomeOp:
         raise ValueError(f"there is already an op called '{kind.name}'")
     OPS[kind.name] = kind
     if issubclass(kind, TorchOp):  # its reference is PyTorch's own way of doing it, and so its baseline
-        maker = function_maker(kind.forward, name="builtin", is_vendor=True, takes_op=True)
+        maker = function_maker(kind.forward, name="builtin", origin=Origin.VENDOR, takes_op=True)
         for pass_ in kind.passes:
             PLUGIN_KERNELS[baseline_backend(), kind.name, pass_] = {"builtin": maker}
     return kind

@@ -13,7 +13,6 @@ from gpubench.errors import InputError
 from gpubench.ops import Arrays, Image, Input, Op, Precision, Sequences, Tensor, Vector
 from gpubench.ops.bounds import ROUNDOFF, Bounds
 from gpubench.ops.hard import HardData, scaled
-from gpubench.ops.op import Split
 
 # The inputs are jittered by this much of themselves to see how far the outputs move. It is far over float64's rounding.
 _JITTER, _JITTERS = 2.0**-24, 2
@@ -117,9 +116,9 @@ class FormulaOp(Op):
 
         return {name: drawn(name, tensor) for name, tensor in self.tensors().items() if tensor.is_integer}
 
-    def split(self) -> Split | None:
+    def split_axes(self, pass_: str) -> tuple[str, ...]:
         """A formula may mix the batch's rows, as batch normalisation does."""
-        return None
+        return ()
 
     @property
     def magnitude_sees_the_layer(self) -> bool:

@@ -95,8 +95,9 @@ def remarks(frame: pd.DataFrame) -> list[Cell]:
             said[f"{row['status']}: {row['reason']}", status_tone(row["status"])].append(name)
         if row["status"] == "ok" and row["inexact"] is True and row["kernel"] != "builtin":
             said["checked against the wider bounds of an inexact algorithm", "warn"].append(name)
-        elif row["exact"] == "skipped":
-            said["the vendor's algorithm is inexact by design, so the exact check did not apply", "dim"].append(name)
+        elif row["status"] == "ok" and row["exact"] == "skipped":
+            why = "the vendor's library missed the exact check, and passed the wider bounds of an inexact algorithm"
+            said[why, "warn"].append(name)
         if row["constant"]:
             said[f"{' and '.join(row['constant'])} prepared once, outside the timing", "warn"].append(name)
         for note in row["notes"]:
@@ -126,6 +127,7 @@ def flag_words(flags: Iterable[str]) -> list[str]:
 
 def check_cell(row: Row, said: Collection[str] = ()) -> Cell:
     words = flag_words(flag for flag in row["flags"] if flag not in said)
+    words += ["not exact"] * (row["status"] == "ok" and row["exact"] == "skipped")
     return Cell(", ".join([row["status"], *words]), "warn" if words else status_tone(row["status"]))
 
 

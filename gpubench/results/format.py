@@ -51,6 +51,7 @@ class Check(Struct, kw_only=True):
     rms_bound: float | None = None
     exact: str = "none"  # passed, failed, skipped or none
     inexact: bool = False  # the bounds are those of an algorithm that rounds more by design
+    rounds_sums: bool = False  # it may round partial sums to 16 bits, so its exact check was on sparse integers
     hard_data: list[str] = field(default_factory=list)  # the sets of the op's that it passed
     metrics: dict[str, float] = field(default_factory=dict)  # of a loss's output, such as perplexity
 

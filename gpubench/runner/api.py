@@ -10,7 +10,6 @@ from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, suggest
 from gpubench.files import trim_cache
 from gpubench.ops import Case
-from gpubench.ops.probes import Probe, SustainedProduct
 from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
 from gpubench.results.destination import Content, require_room
@@ -72,20 +71,15 @@ def _falls_back(entry: Entry, device: DeviceInfo) -> bool:
 
 
 def _fitted(entry: Entry, device: DeviceInfo) -> Entry:
-    """A health probe takes its size from the device. A CPU sustains the one dtype that it has."""
-    case, is_cpu = entry.case, device.kind == "cpu"
-    if entry.fallback_dtype and _falls_back(entry, device):
-        return replace(entry, case=replace(case, dtype=entry.fallback_dtype))
-    if not isinstance(case.op, Probe):
-        return entry
-    dtype = "float32" if is_cpu and isinstance(case.op, SustainedProduct) else case.dtype
-    return replace(entry, case=Case(case.op.fitted(None if is_cpu else device.units), case.pass_, dtype))
+    wanted = entry.fallback_dtype if entry.fallback_dtype and _falls_back(entry, device) else entry.case.dtype
+    op, dtype = entry.case.op.fitted(wanted, None if device.kind == "cpu" else device.units)
+    return replace(entry, case=Case(op, entry.case.pass_, dtype))
 
 
 def _backends_for(case: Case, hello: Hello, options: Options) -> list[str]:
     """A backend that lacks the case is listed as skipping it, unless it only joined the run or the case is a probe."""
     kernels = {name: hello.kernels[name, case.op.name, case.pass_] for name in hello.backends}
-    if isinstance(case.op, Probe):
+    if case.op.is_probe:
         return [backend for backend, names in kernels.items() if names] or list(kernels)[:1]
 
     def stays_out(name: str) -> bool:

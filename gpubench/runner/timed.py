@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from gpubench.ops.probes import Probe
+from gpubench.backends.kernel import Origin
 from gpubench.runner.ceilings import Ceilings
 from gpubench.runner.context import Context
 from gpubench.runner.job_result import JobResult
@@ -56,13 +56,9 @@ class TimedRun:
             context.compilers.stop()
         context.progress.working("measuring the device's ceilings", None)
         # A health probe is a ceiling itself, and a case that is skipped needs none.
-        dtypes = [
-            job.case.dtype
-            for job, plan in plans.items()
-            if isinstance(plan, Plan) and not isinstance(job.case.op, Probe)
-        ]
+        dtypes = [job.case.dtype for job, plan in plans.items() if isinstance(plan, Plan) and not job.case.op.is_probe]
         ceilings = Ceilings(context, dtypes, afresh=self._effort.retune)
-        self._screen([tuning for tuning in tunings.values() if not tuning.plan.is_vendor])
+        self._screen([tuning for tuning in tunings.values() if tuning.plan.origin is not Origin.VENDOR])
         if self._effort.profile.ahead:
             self._start_builds(plans, tunings)
 
@@ -93,7 +89,9 @@ class TimedRun:
     def _tunings(self, plans: dict[Job, Plan | Skipped | Failed]) -> dict[Job, Tuning]:
         def is_tuned(plan: Plan) -> bool:
             # A vendor has a handful of settings, and a comparison is unfair without its best.
-            return has_choice(plan) and (self._effort.tunes or (plan.is_vendor and plan.start_source != "file"))
+            return has_choice(plan) and (
+                self._effort.tunes or (plan.origin is Origin.VENDOR and plan.start_source != "file")
+            )
 
         repeats = Counter[Job]()
         for entry, job in self._context.jobs:
@@ -124,7 +122,7 @@ class TimedRun:
             outcome = attempt(self._context.worker, Confirm(job, plan.start, None, self._sampling))
             return JobResult(outcome, plan.start, plan.start_source).under(plan)
         lab = self._lab
-        if plan.is_vendor:
+        if plan.origin is Origin.VENDOR:
             lab = replace(lab, effort=replace(lab.effort, given_budget_s=math.inf), budget=Budget(math.inf))
             screen([tuning], lab)
         return finish(tuning, lab, self._sampling).under(plan)

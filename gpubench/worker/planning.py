@@ -3,7 +3,6 @@
 import numpy as np
 
 from gpubench.backends import Kernel, Tile
-from gpubench.backends.probe import ProbeKernel
 from gpubench.backends.tiles import TileTable
 from gpubench.devices import Device
 from gpubench.devices.memory import free_host_bytes
@@ -21,7 +20,7 @@ _MOST_STARTS = 200  # combinations of a suite's search among which the starting 
 
 
 def shortage(kernel: Kernel, tile: Tile, device: Device) -> str | None:
-    on_device, on_host = device_bytes(kernel, tile), 0 if isinstance(kernel, ProbeKernel) else host_bytes(kernel.case)
+    on_device, on_host = device_bytes(kernel, tile), 0 if kernel.case.op.is_probe else host_bytes(kernel.case)
     if device.shares_host_memory:
         needs = [(on_device + on_host, device.free_bytes(), "memory with its references")]
     else:
@@ -35,15 +34,21 @@ def shortage(kernel: Kernel, tile: Tile, device: Device) -> str | None:
     return None
 
 
+def _check_declarations(kernel: Kernel) -> None:
+    place, tensors = f"--plugin: kernel {kernel.name}", kernel.case.op.tensors()
+    if unknown := [name for name in kernel.constant if name not in tensors]:
+        raise InputError(f"{place}: constant: there is no tensor '{unknown[0]}'; it reads {', '.join(kernel.inputs)}")
+    listed = {*kernel.buffer_layout.axes}
+    if listed and not any(tensor.axes and {*tensor.axes} <= listed for tensor in tensors.values()):
+        named = "; ".join(f"{name} has {', '.join(one.axes) or 'no names'}" for name, one in kernel.inputs.items())
+        raise InputError(f"{place}: layout: it must list all of some tensor's axes: {named}")
+
+
 def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
     suggested, ranges, reused = request.suggested, request.ranges, request.reused
     if kernel.case.dtype not in kernel.dtypes:
         return Skipped(kernel.unsupported() or "")
-    if unknown := [name for name in kernel.constant if name not in kernel.case.op.tensors()]:
-        inputs = ", ".join(kernel.inputs)
-        raise InputError(
-            f"--plugin: kernel {kernel.name}: constant: there is no tensor '{unknown[0]}'; it reads {inputs}"
-        )
+    _check_declarations(kernel)
     default, space, notes = kernel.default_tile({}), kernel.space(), []
     if too_large := shortage(kernel, default, device):
         return Skipped(too_large, too_large=True)
@@ -80,7 +85,7 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
         narrowed=tuple(ranges),
         notes=tuple(notes),
         fingerprint=kernel.fingerprint(),
-        is_vendor=kernel.is_vendor,
+        origin=kernel.origin,
         constant=tuple(name for name in kernel.constant if name in kernel.inputs),
         follows=kernel.follows,
     )

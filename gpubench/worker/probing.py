@@ -1,6 +1,5 @@
 """In the worker: runs a health probe."""
 
-import math
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,14 +14,14 @@ from gpubench.backends.probe import ProbeKernel, Rig
 from gpubench.devices import Device
 from gpubench.devices.conditions import CardState, Monitor
 from gpubench.files import digest
-from gpubench.measure.flags import timing_flags
-from gpubench.measure.stopping import FINAL, WARM_UP_S, Stopping
-from gpubench.measure.timing import Timer, measure
+from gpubench.measure.stopping import Stopping
+from gpubench.measure.timing import Timer
 from gpubench.ops.probes import SustainedProduct
-from gpubench.results.format import Check, Examination, Sample, Timing
+from gpubench.results.format import Check, Examination, Sample
 from gpubench.results.store import record
-from gpubench.worker.replies import Failed, Measured, Passed
-from gpubench.worker.requests import Sampling
+from gpubench.worker.requests import Job, Sampling
+from gpubench.worker.subject import Findings, Subject, evenly
+from gpubench.worker.workbench import Workbench
 
 _MOST_MOMENTS = 200
 _EXACT = Check(error=0, bound=0, exact="passed")
@@ -34,71 +33,58 @@ def _turn(is_alone: bool) -> AbstractContextManager[None]:
     return lock.write_lock() if is_alone else lock.read_lock()
 
 
-class _Watch:
+class ProbeSubject(Subject):
     """Checks the launches between samples, and reads the card while it is under load."""
 
-    def __init__(self, rig: Rig, monitor: Monitor) -> None:
-        self._rig, self._monitor, self._began = rig, monitor, time.perf_counter()
-        self.fault: str | None = None
-        self.moments: list[tuple[float | None, ...]] = []
-        self.card: CardState | None = None
+    most_samples = _MOST_MOMENTS
 
-    def check(self) -> None:
-        self.fault = self._rig.fault() or self.fault
+    def __init__(self, device: Device, kernel: ProbeKernel, rig: Rig, label: str) -> None:
+        self.label, self._device, self._rig = label, device, rig
+        self._is_sustained = isinstance(kernel.case.op, SustainedProduct)
+        self._began = time.perf_counter()
+        self._fault: str | None = None
+        self._moments: list[tuple[float | None, ...]] = []
+        self._card: CardState | None = None
+        rig.launch(device.stream)
+        device.synchronize()
+        self.timer = Timer(device, rig.launch, flush=False, restore=self._check)
 
-    def poll(self) -> None:
-        self._monitor.poll()
-        self.moments.append((time.perf_counter() - self._began, *self._monitor.present()))
-        if len(self.moments).bit_count() == 1:  # ever more seldom
-            self.card = self._monitor.card_state()
+    def stopping(self, sampling: Sampling, device: Device) -> Stopping:
+        if self._is_sustained:
+            return Stopping(2, 10**9, sampling.seconds, precision=-1)
+        return super().stopping(sampling, device)
 
-    def examination(self, samples_ms: list[float]) -> Examination:
-        """What the probe found: its timeline, the link as it was under load, and the latest error counts."""
-        link = {name: getattr(self.card, name) for name in ("link_width", "link_generation")} if self.card else {}
-        card, names = self._monitor.card_state(), ("seconds", "clock_mhz", "power_w", "temperature_c", "ms")
+    def _check(self) -> None:
+        self._fault = self._rig.fault() or self._fault
+
+    def watch(self, monitor: Monitor) -> None:
+        self._moments.append((time.perf_counter() - self._began, *monitor.present()))
+        if len(self._moments).bit_count() == 1:  # ever more seldom
+            self._card = monitor.card_state()
+
+    def finish(self) -> Findings:
+        self._check()
+        return Findings(self._fault, None if self._fault else _EXACT)
+
+    def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
+        """With its timeline, the link as it was under load, and the latest error counts."""
+        found, names = self.finish(), ("seconds", "clock_mhz", "power_w", "temperature_c", "ms")
+        link = {name: getattr(self._card, name) for name in ("link_width", "link_generation")} if self._card else {}
+        moments = list(zip(self._moments, samples_ms, strict=False))
         timeline = [
             record(Sample, dict(zip(names, (*moment, ms), strict=True)))
-            for moment, ms in zip(self.moments, samples_ms, strict=False)
+            for moment, ms in evenly(moments, _MOST_MOMENTS)
+            if self._is_sustained
         ]
-        return Examination(card=card and replace(card, **link), figures=self._rig.figures, timeline=timeline)
+        card = self._device.monitor().card_state()
+        examination = Examination(card=card and replace(card, **link), figures=self._rig.figures, timeline=timeline)
+        return Findings(found.failure, found.check, examination=examination)
 
 
 @contextmanager
-def _launched(device: Device, kernel: ProbeKernel) -> Iterator[Rig]:
-    with _turn(kernel.needs_the_machine), kernel.rig(device) as rig:
-        rig.launch(device.stream)
-        device.synchronize()
-        yield rig
-
-
-def check_probe(device: Device, kernel: ProbeKernel) -> Passed | Failed:
-    with _launched(device, kernel) as rig:
-        return Failed("wrong", fault) if (fault := rig.fault()) else Passed(_EXACT)
-
-
-def time_probe(device: Device, kernel: ProbeKernel, sampling: Sampling) -> Measured | Failed:
-    is_sustained = isinstance(kernel.case.op, SustainedProduct)
-    with _launched(device, kernel) as rig:
-        monitor = device.monitor()
-        watch, stopping = _Watch(rig, monitor), FINAL[device.info.kind]
-        if is_sustained:
-            stopping = Stopping(2, 10**9, sampling.seconds, precision=-1)
-        elif sampling.samples:
-            stopping = Stopping(sampling.samples, sampling.samples)
-        timer = Timer(device, rig.launch, flush=False, restore=watch.check)
-        (series,) = measure([timer], stopping, WARM_UP_S, watch.poll)
-        watch.check()
-        conditions, found = monitor.conditions(), watch.examination(series.samples_ms)
-    step = math.ceil(len(series.samples_ms) / _MOST_MOMENTS)
-    found.timeline = found.timeline[::step] if is_sustained else []
-    if watch.fault:
-        return Failed("wrong", watch.fault, conditions=conditions, examination=found)
-    return Measured(
-        _EXACT,
-        timing=Timing(method=timer.method, flush=False),
-        median_ms=series.median_ms,
-        samples_ms=series.samples_ms[::step],
-        flags=timing_flags(series, conditions, device.info),
-        conditions=conditions,
-        examination=found,
-    )
+def probe_subject(workbench: Workbench, job: Job) -> Iterator[ProbeSubject]:
+    kernel = workbench.kernel(job)
+    assert isinstance(kernel, ProbeKernel)
+    workbench.clear()
+    with _turn(kernel.needs_the_machine), kernel.rig(workbench.device) as rig:
+        yield ProbeSubject(workbench.device, kernel, rig, job.label)

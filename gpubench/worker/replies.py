@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gpubench.backends import Tile
+from gpubench.backends.kernel import Origin
 from gpubench.backends.tiles import TileTable
 from gpubench.devices import DeviceInfo
 from gpubench.devices.conditions import Conditions
@@ -42,7 +43,7 @@ class Plan:
     narrowed: tuple[str, ...] = ()  # the parameters whose values the suite lists
     notes: tuple[str, ...] = ()
     fingerprint: str = ""
-    is_vendor: bool = False
+    origin: Origin = Origin.OWN
     constant: tuple[str, ...] = ()  # the inputs that the kernel prepares once
     follows: str | None = None  # the backend whose kernel has the same tiles and compiles faster
 

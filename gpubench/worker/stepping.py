@@ -3,19 +3,21 @@
 import gc
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from gpubench.backends import Kernel
-from gpubench.measure.audit import kernel_bounds, timed_dataset
+from gpubench.backends.kernel import Origin
+from gpubench.devices import Device
 from gpubench.measure.evaluation import host_bytes
-from gpubench.measure.flags import timing_flags
 from gpubench.measure.network import Network, can_link, network_bytes
+from gpubench.measure.standard import standard_for, timed_dataset
 from gpubench.measure.step import Part, Step, step_bytes
 from gpubench.measure.stopping import WARM_UP_S, Stopping
-from gpubench.measure.timing import Timer, measure
-from gpubench.results.format import Timing
+from gpubench.measure.timing import Timer
 from gpubench.units import size_text
 from gpubench.worker.replies import Failed, Measured, Skipped
-from gpubench.worker.requests import TimeModule, TimeStep, Winner
+from gpubench.worker.requests import Sampling, TimeModule, TimeStep, Winner
+from gpubench.worker.subject import Findings, Subject, time_subject
 from gpubench.worker.workbench import Workbench
 
 # A step so long that its usual samples would outlast this gets fewer. Each is already a sum of many launches.
@@ -23,6 +25,39 @@ _SAMPLING_S = 30
 _WARMS_ITSELF_S = 3  # warming up would take a whole step more, to no effect
 # A host that runs out of memory kills the worker, where a GPU refuses an allocation.
 _HEADROOM = 1.15
+
+
+class _StepSubject(Subject):
+    label = "step"
+
+    def __init__(self, step: Network | Step, labels: dict[Kernel, str], step_s: float) -> None:
+        self.timer, self._step, self._labels, self._step_s = step.timer, step, labels, step_s
+        step.poison()
+
+    def stopping(self, sampling: Sampling, device: Device) -> Stopping:
+        stopping = super().stopping(sampling, device)
+        if sampling.samples or stopping.least * self._step_s <= _SAMPLING_S:
+            return stopping
+        return replace(stopping, least=max(1, int(_SAMPLING_S / self._step_s)))
+
+    def warm_up_s(self, stopping: Stopping) -> float:
+        return WARM_UP_S if self._step_s < _WARMS_ITSELF_S else 0
+
+    def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
+        failures = (f"{self._labels[kernel]}: {failure}" for kernel, failure in self._step.failures() if failure)
+        return Findings(next(failures, None), own_buffers=isinstance(self._step, Step))
+
+
+class _ModuleSubject(Subject):
+    """A module has no reference, so all that can be checked is that its results are numbers."""
+
+    label = "module"
+
+    def __init__(self, timer: Timer, results: list[Any]) -> None:
+        self.timer, self._results = timer, results
+
+    def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
+        return Findings("its output has NaNs" if any(bool(one.isnan().any()) for one in self._results) else None)
 
 
 def time_step(workbench: Workbench, request: TimeStep) -> Measured | Failed | Skipped:
@@ -40,17 +75,8 @@ def _time_step(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Ke
     step = _chain(workbench, request, kernels) or _on_own_buffers(workbench, request, kernels)
     if isinstance(step, Skipped):
         return step
-    stopping, step_s = request.sampling.stopping(workbench.device.info.kind), request.step_s
-    if not request.sampling.samples and stopping.least * step_s > _SAMPLING_S:
-        stopping = replace(stopping, least=max(1, int(_SAMPLING_S / step_s)))
-    warm_up_s = WARM_UP_S if step_s < _WARMS_ITSELF_S else 0
-    step.poison()
-    measured = _measured(workbench, step.timer, stopping, warm_up_s)
-    labels = {kernel: one.job.label for one, kernel in kernels.items()}
-    for kernel, failure in step.failures():
-        if failure:
-            return Failed("wrong", f"{labels[kernel]}: {failure}")
-    return replace(measured, own_buffers=isinstance(step, Step))
+    subject = _StepSubject(step, {kernel: one.job.label for one, kernel in kernels.items()}, request.step_s)
+    return time_subject(workbench.device, subject, replace(request.sampling, energy=False))
 
 
 def _chain(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Kernel]) -> Network | None:
@@ -65,14 +91,14 @@ def _chain(workbench: Workbench, request: TimeStep, kernels: dict[Winner, Kernel
 def _part(workbench: Workbench, winner: Winner, kernel: Kernel) -> Part:
     """On the data that it was timed on alone, so that an output which passed then needs no reference now."""
     reference = partial(workbench.reference, kernel)
-    dataset = timed_dataset(kernel, reference(), winner.inexact)
-    return Part(kernel, winner.tile, kernel_bounds(kernel, winner.inexact), reference, dataset)
+    bounds = standard_for(kernel, missed_exact=winner.inexact).bounds
+    return Part(kernel, winner.tile, bounds, reference, timed_dataset(kernel, reference()))
 
 
 def _checking_bytes(part: Part) -> int:
     """A built-in CPU kernel gives the very bytes that have passed already, so it needs only its inputs made."""
     case, kernel = part.reference().part(part.dataset), part.kernel
-    is_repeatable = kernel.device.kind == "cpu" and kernel.name == "builtin" and not kernel.is_library
+    is_repeatable = kernel.device.kind == "cpu" and kernel.origin is Origin.OWN
     return case.memory_bytes if is_repeatable else host_bytes(case)
 
 
@@ -100,18 +126,5 @@ def time_module(workbench: Workbench, request: TimeModule) -> Measured | Failed 
         return Skipped(reason)
     launch, results = kernel.launch_of(request.source, request.trains)
     launch(device.stream)
-    timer = Timer(device, launch, workbench.flush)
-    measured = _measured(workbench, timer, request.sampling.stopping(device.info.kind), WARM_UP_S)
-    return Failed("wrong", "its output has NaNs") if any(bool(one.isnan().any()) for one in results) else measured
-
-
-def _measured(workbench: Workbench, timer: Timer, stopping: Stopping, warm_up_s: float) -> Measured:
-    device, monitor = workbench.device, workbench.device.monitor()
-    with device.named_range("step timing"):
-        (series,) = measure([timer], stopping, warm_up_s, monitor.poll)
-    return Measured(
-        timing=Timing(method=timer.method, flush=workbench.flush),
-        median_ms=series.median_ms,
-        samples_ms=series.samples_ms,
-        flags=timing_flags(series, monitor.conditions(), device.info),
-    )
+    subject = _ModuleSubject(Timer(device, launch, workbench.flush), results)
+    return time_subject(device, subject, replace(request.sampling, energy=False))

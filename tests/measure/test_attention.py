@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpubench.measure.check import bounds_for, check
+from gpubench.measure.check import check
 from gpubench.measure.data import data_for, real_inputs
 from gpubench.ops import Attention, Case
+from gpubench.ops.bounds import Bounds
 from tests.examples import sequences, transformers
 
 
@@ -29,11 +30,11 @@ def test_in_bfloat16_a_mask_that_is_off_by_one_among_thousands_of_keys_is_caught
 
     op = Attention(input=sequences(4, 64), batch=1, heads=1, keys=4096, causal=True, window=3000)
     case, faulty, failures = Case(op, pass_, "bfloat16"), OffByOne(**vars(op)), []
-    for hard in op.hard_data(pass_, case.precision):
+    for hard in (one for one in op.hard_data(pass_, case.precision) if "edge" in one.name):
         inputs = real_inputs(case, hard=hard)
         outputs = faulty.reference(pass_, {name: inputs[name].astype(float) for name in case.inputs})
         outputs.pop("lse", None)
-        failures.append(check(case, outputs, data_for(case, inputs), bounds_for(case, inexact=True)).failure)
+        failures.append(check(case, outputs, data_for(case, inputs), Bounds(hard.roundings * 2.0**-8)).failure)
     assert any(failures)
 
 

@@ -6,8 +6,9 @@ import pytest
 from gpubench.backends import Kernel, Launch
 from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
-from gpubench.measure.check import bounds_for, check
+from gpubench.measure.check import check
 from gpubench.measure.data import Data, chained_data
+from gpubench.measure.standard import bounds_for
 from gpubench.ops import DTYPES, Case, Conv, Lrn, Matmul
 from tests.datasets import exact_data, real_data
 from tests.shapes import AWKWARD, cases, image

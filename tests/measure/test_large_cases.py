@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 from gpubench.backends import kernel_for
+from gpubench.backends.kernel import Origin
+from gpubench.backends.layouts import BATCH_LAST, Layout
 from gpubench.measure import data, layout
 from gpubench.measure.audit import Audit, verify
 from gpubench.measure.bench import Bench
-from gpubench.measure.check import bounds_for, check
+from gpubench.measure.check import check
 from gpubench.measure.evaluation import host_bytes
 from gpubench.measure.reference import INTEGER, SEEDED, Reference
 from gpubench.measure.repeats import period_of, repeated
+from gpubench.measure.standard import bounds_for
 from gpubench.ops import (
     Activation,
     Attention,
@@ -120,14 +123,17 @@ def test_one_changed_bit_anywhere_is_no_repeat(shape):
         (Tensor((513, 2, 300), "sequence"), (2, 0, 1)),
         (Tensor((270, 40, 3, 3), "weight"), (2, 3, 1, 0)),
         (Tensor((270, 40), "matrix"), (0, 1)),
+        (Tensor((30, 3, 9, 310), axes=("batch", "channel", "row", "column")), (0, 2, 3, 1)),
+        (Tensor((3, 5, 700, 8), axes=("batch", "channel", "row", "column")), (0, 2, 1, 3)),
     ],
 )
 def test_a_layout_made_in_pieces_is_the_transpose(monkeypatch, tensor, order):
     monkeypatch.setattr(layout, "_PIECE_BYTES", 400_000)
     values = np.arange(tensor.size, dtype=np.float32).reshape(tensor.shape)
-    laid_out = layout.laid_out(tensor, values, True, np.dtype(float))
+    kept = Layout(tuple(tensor.axes[axis] for axis in order)) if tensor.axes else BATCH_LAST
+    laid_out = layout.laid_out(tensor, values, kept, np.dtype(float))
     assert np.array_equal(laid_out, values.transpose(order))
-    assert np.array_equal(layout.from_batch_last(tensor, laid_out, values.dtype), values)
+    assert np.array_equal(layout.in_pytorchs_layout(tensor, laid_out, kept, values.dtype), values)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -165,7 +171,7 @@ def test_the_estimate_covers_what_an_audit_takes(cpu, workdir):
             buffers["y"][:, units] = case.op.reference("forward", {n: v.astype("f4") for n, v in part.items()})["y"]
 
     bench = Bench(cpu, Planted(case, cpu.info, in_parts), Reference(case))
-    bench.kernel.name = "builtin"
+    bench.kernel.origin = Origin.OWN
     tracemalloc.start()
     assert verify(bench, {}).verdict.failure is None
     peak_bytes = tracemalloc.get_traced_memory()[1] - case.memory_bytes  # the kernel copies its inputs

@@ -7,8 +7,8 @@ from gpubench.backends import kernel_for
 from gpubench.measure import data
 from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
-from gpubench.measure.check import bounds_for
 from gpubench.measure.shelf import Shelf
+from gpubench.measure.standard import bounds_for
 from gpubench.ops import Case, Matmul
 from tests.measure.test_check import CONV, Planted, one_nan, right
 

@@ -7,8 +7,8 @@ import pytest
 
 from gpubench.backends import Kernel, Launch
 from gpubench.measure import step as steps
-from gpubench.measure.audit import kernel_bounds
 from gpubench.measure.reference import Reference
+from gpubench.measure.standard import standard_for
 from gpubench.measure.step import Part, Step, step_bytes
 from gpubench.measure.timing import Samples
 from gpubench.ops import Case, Dense
@@ -45,7 +45,7 @@ class Spy(Kernel):
 
 def part(cpu, case, log, **more):
     kernel = Spy(case, cpu.info, log, **more)
-    return Part(kernel, {}, kernel_bounds(kernel, False), partial(Reference, case))
+    return Part(kernel, {}, standard_for(kernel).bounds, partial(Reference, case))
 
 
 def replayed(cpu, order, log):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from gpubench.measure.check import bounds_for, check
+from gpubench.measure.check import check
 from gpubench.measure.data import chained_data, data_for, real_inputs
+from gpubench.measure.standard import bounds_for
 from gpubench.ops import DTYPES, Case, Matmul
 from tests.conftest import public
 from tests.datasets import exact_data

@@ -100,7 +100,8 @@ def test_perplexity_leaves_padding_out():
 
 @pytest.mark.parametrize("op", [op for name, op in WORKLOADS.items() if name != "rnn-one-step"], ids=lambda op: op.name)
 def test_zeros_and_an_error_of_a_thousandth_fail_for_every_output(op):
-    from gpubench.measure.check import bounds_for, check
+    from gpubench.measure.check import check
+    from gpubench.measure.standard import bounds_for
 
     for case in (Case(op, pass_) for pass_ in op.passes):
         data = real_data(case)

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from benchmarks.virtual import VirtualClock, VirtualCompilers
 from gpubench.backends import Kernel
+from gpubench.backends.kernel import Origin
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Matmul
 from gpubench.results.format import Baseline, Timing, Trial
@@ -31,6 +32,7 @@ class Model:
     def __init__(self, ms=lambda job, n: 1 + abs(n - 7) / 10, tiles=100, noise=0.0, seed=0, kind="cuda", cores=4):
         self.ms, self.tiles, self.noise, self.random, self.cores = ms, tiles, noise, random.Random(seed), cores
         self.info, self.suggested, self.slice = structs.replace(GPU, kind=kind), {}, None
+        self.origin = None
         self.versions, self.compile_s, self.trial_s = {}, 0.0, 1.0
 
     def run(self, *jobs, **effort):
@@ -56,6 +58,7 @@ class Model:
         model = self
 
         class Tiles(Kernel):
+            origin = model.origin or (Origin.OWN if one.kernel == "builtin" else Origin.PLUGIN)
             follows_suite, follows = True, "cupy" if one.backend == "numba" else None
 
             def space(self):

@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from gpubench.backends.kernel import Origin
 from gpubench.tuning import search
 from gpubench.worker import Failed, Skipped, requests
 from tests.runner.model import Model, job
@@ -178,9 +179,9 @@ def test_one_backends_software_does_not_retune_another():
 
 @pytest.mark.parametrize("refusal", [Failed("wrong", "on hard data"), Skipped("no compiler")])
 @pytest.mark.parametrize("is_remembered", [False, True])
-def test_a_vendor_s_case_passes_if_any_of_its_forms_does(monkeypatch, refusal, is_remembered):
+def test_a_vendor_s_case_passes_if_any_of_its_forms_does(refusal, is_remembered):
     model = Model(lambda one, n: 1 / n, tiles=8)
-    monkeypatch.setattr("gpubench.backends.Kernel.is_vendor", True)
+    model.origin = Origin.VENDOR
     if is_remembered:
         model.run(job())
     ask = model.ask

@@ -38,6 +38,7 @@ from gpubench.backends.cpu.tasks import (
     record_type,
     task,
 )
+from gpubench.backends.layouts import PYTORCH
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Attention, Case, Sequences
@@ -209,7 +210,7 @@ def _gradient(s: Any, head: int, thread: int) -> None:
 
 
 class AttentionKernel(CpuKernel):
-    batch_last = False
+    buffer_layout = PYTORCH
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)

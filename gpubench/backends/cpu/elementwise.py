@@ -6,6 +6,7 @@ from gpubench.backends import Buffers, Launch, Tile
 from gpubench.backends.cpu.elementary import larger, normal, sigmoid, tanh
 from gpubench.backends.cpu.simd import LANES, floats, fma, load, load_some, splat, store, store_some, where_greater
 from gpubench.backends.cpu.tasks import CFunction, CpuKernel, Stage, inline, launcher, record, record_type, task
+from gpubench.backends.layouts import PYTORCH
 from gpubench.backends.product import ceil_div
 from gpubench.backends.rows import ADD, MULTIPLY, ROTATE, Elements, element_tensors, elements
 from gpubench.ops.activation import FUNCTIONS
@@ -125,7 +126,7 @@ class ElementwiseKernel(CpuKernel):
 
 
 class RotaryKernel(ElementwiseKernel):
-    batch_last = False
+    buffer_layout = PYTORCH
 
 
 KERNELS = dict.fromkeys(("activation", "add", "multiply"), ElementwiseKernel) | {"rotary": RotaryKernel}

@@ -25,6 +25,7 @@ from gpubench.backends.cpu.simd import (
     where_greater,
 )
 from gpubench.backends.cpu.tasks import CFunction, CpuKernel, Stage, inline, jit, launcher, record, record_type, task
+from gpubench.backends.layouts import BATCH_LAST, PYTORCH
 from gpubench.backends.product import ceil_div
 from gpubench.backends.rows import Segments, segments
 from gpubench.devices import DeviceInfo
@@ -211,7 +212,7 @@ def sums_stage(kernel: CpuKernel, shape: Segments, values: np.ndarray, sums: np.
 class RowwiseKernel(CpuKernel):
     """The rows are cut into `tasks` tasks a thread."""
 
-    batch_last = False
+    buffer_layout = PYTORCH
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)
@@ -255,7 +256,7 @@ class RowwiseKernel(CpuKernel):
 
 
 class BatchNormKernel(RowwiseKernel):
-    batch_last = True
+    buffer_layout = BATCH_LAST
 
 
 KERNELS = dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "softmax"), RowwiseKernel) | {

@@ -22,7 +22,8 @@ from gpubench.backends import Buffers, Kernel, Launch, Tile, kernel_for
 from gpubench.backends.cpu.compiled import Compiled
 from gpubench.backends.cpu.simd import INT64, INTEGERS, advanced, integers
 from gpubench.backends.cpu.slices import shrunk, sliced
-from gpubench.backends.kernel import Build
+from gpubench.backends.kernel import Build, Origin
+from gpubench.backends.layouts import BATCH_LAST, Layout
 from gpubench.backends.product import round_up
 from gpubench.ops import Case
 
@@ -145,7 +146,8 @@ _run = Compiled(_share_out, partial(numba.njit, types.void(*[types.int64] * 5), 
 
 
 class CpuKernel(Kernel):
-    batch_last = True
+    buffer_layout: Layout = BATCH_LAST
+    origin = Origin.OWN
 
     def functions(self) -> list[CFunction]:
         """Those that are worth compiling ahead, slowest first. Any other is compiled when it is bound."""

@@ -7,6 +7,7 @@ from gpubench.backends import Tile
 from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.elementwise import widest_vector
 from gpubench.backends.cuda.program import Call, CudaKernel, Program
+from gpubench.backends.layouts import PYTORCH
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Attention, Case
@@ -40,7 +41,7 @@ class AttentionConstants(NamedTuple):
 class FusedAttention(CudaKernel):
     """What the GPU backends share: the heads that share keys are one axis of rows, and few rows split the keys."""
 
-    batch_last = False
+    buffer_layout = PYTORCH
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpubench.backends import Tile
 from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.program import Call, CudaKernel, Program
+from gpubench.backends.layouts import PYTORCH
 from gpubench.backends.product import ceil_div
 from gpubench.backends.rows import Elements, element_tensors, elements
 from gpubench.ops import Case
@@ -55,7 +56,7 @@ class ElementwiseKernel(CudaKernel):
 
 
 class RotaryKernel(ElementwiseKernel):
-    batch_last = False
+    buffer_layout = PYTORCH
 
 
 KERNELS = dict.fromkeys(("activation", "add", "multiply"), Listed("elementwise", lambda case: ElementwiseKernel))

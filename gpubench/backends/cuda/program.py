@@ -15,7 +15,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from gpubench.backends import Buffers, Kernel, Launch, Tile
-from gpubench.backends.kernel import Build
+from gpubench.backends.kernel import Build, Origin
+from gpubench.backends.layouts import BATCH_LAST, Layout
 from gpubench.devices.toolchain import toolchain
 from gpubench.errors import RunWarning
 from gpubench.files import cache_dir, cache_trouble, digest, write_atomically
@@ -119,7 +120,8 @@ def load(cubin: Cubin, shared_bytes: int) -> Any:
 class CudaKernel(Kernel):
     """A kernel that is a list of calls to programs. A backend supplies the compiler."""
 
-    batch_last = True
+    buffer_layout: Layout = BATCH_LAST
+    origin = Origin.OWN
     compiler: ClassVar[Compiler]
     is_generic: ClassVar[bool] = False  # its programs take the dtype as a constant
     # The program whose registers and occupancy are reported; by default the last that is not a helper.

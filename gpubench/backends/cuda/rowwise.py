@@ -8,6 +8,7 @@ from gpubench.backends import Tile
 from gpubench.backends.cuda.catalogue import Listed
 from gpubench.backends.cuda.elementwise import widest_vector
 from gpubench.backends.cuda.program import Call, CudaKernel, Program
+from gpubench.backends.layouts import BATCH_LAST, PYTORCH
 from gpubench.backends.product import ceil_div
 from gpubench.backends.rows import Segments, segments
 from gpubench.devices import DeviceInfo
@@ -72,7 +73,7 @@ def _given(case: Case, names: str) -> list[str | None]:
 class RowwiseKernel(CudaKernel):
     """x threads share a row, in blocks of z. A norm's backward pass has `waves` blocks on each multiprocessor."""
 
-    batch_last, is_generic, main_source = False, True, "rowwise"
+    buffer_layout, is_generic, main_source = PYTORCH, True, "rowwise"
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)
@@ -153,7 +154,7 @@ class SegmentPlan(NamedTuple):
 class SegmentKernel(CudaKernel):
     """A block has z threads, and each has x vectors. One stage sums parts of a row, and another applies the sums."""
 
-    batch_last, is_generic, main_source = False, True, "segments"
+    buffer_layout, is_generic, main_source = PYTORCH, True, "segments"
 
     def _plan(self, tile: Tile) -> SegmentPlan:
         assert isinstance(self.case.op, BatchNorm | GroupNorm)
@@ -189,7 +190,7 @@ class SegmentKernel(CudaKernel):
 
 
 class BatchNormKernel(SegmentKernel):
-    batch_last = True
+    buffer_layout = BATCH_LAST
 
 
 KERNELS = dict.fromkeys(("layer_norm", "rms_norm", "softmax"), Listed("rowwise", lambda case: RowwiseKernel)) | {

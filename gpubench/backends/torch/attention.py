@@ -94,8 +94,6 @@ def _bias(band: _Band, copies: int, dtype: Any, device: Any) -> Any:
 
 
 class TorchAttention(FunctionKernel):
-    is_vendor = True
-
     @property
     def op(self) -> Attention:
         assert isinstance(self.case.op, Attention)

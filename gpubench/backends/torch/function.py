@@ -22,7 +22,6 @@ _ANY_NUMBER = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class FunctionKernel(TorchKernel):
     """The function gets the forward pass's inputs, and gives its real-valued outputs. Any state is its own affair."""
 
-    is_vendor = False
     recomputes_forward = True
     function: ClassVar[Callable[..., Any]]
     takes_op: ClassVar[bool] = False  # it is a method of the op

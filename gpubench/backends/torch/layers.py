@@ -47,11 +47,7 @@ def _rotary(x: Any, cos: Any, sin: Any) -> Any:
     return torch.stack([first * cos - second * sin, second * cos + first * sin], 2).view(x.shape)
 
 
-class _Layer(FunctionKernel):
-    is_vendor = True
-
-
-class _FusableLayer(Fusable, _Layer):
+class _FusableLayer(Fusable, FunctionKernel):
     """Its function takes the op's fields rather than the op, so that `torch.compile` meets only plain values."""
 
 
@@ -75,7 +71,7 @@ class _AddKernel(TorchKernel):
         return lambda: (tensors["dy"].clone(),)
 
 
-class _TransposedKernel(_Layer):
+class _TransposedKernel(FunctionKernel):
     @staticmethod
     def function(op: ConvTranspose, x: Any, w: Any, b: Any = None) -> Any:
         (top, bottom), (left, right) = op.padding
@@ -88,11 +84,11 @@ class _TransposedKernel(_Layer):
         return lacks_16_bit_convolution(self) or super().unsupported()
 
 
-def _kernel(base: type[_Layer], formula: Callable[..., Any]) -> type[Kernel]:
+def _kernel(base: type[FunctionKernel], formula: Callable[..., Any]) -> type[Kernel]:
     return type(base.__name__, (base,), {"function": staticmethod(formula), "__module__": __name__})
 
 
-_GATED, _UNGATED = _kernel(_FusableLayer, _gated), _kernel(_Layer, lambda x, function: _FUNCTIONS[function](x))
+_GATED, _UNGATED = _kernel(_FusableLayer, _gated), _kernel(FunctionKernel, lambda x, function: _FUNCTIONS[function](x))
 
 
 def _activation(case: Case, device: DeviceInfo) -> Kernel:
@@ -107,8 +103,8 @@ KERNELS = {
     "conv_transpose": _TransposedKernel,
     "group_norm": _GroupNormKernel,
     "layer_norm": _kernel(_FusableLayer, lambda x, w, eps, b=None: functional.layer_norm(x, w.shape, w, b, eps)),
-    "multiply": _kernel(_Layer, lambda x, w: x * w),
+    "multiply": _kernel(FunctionKernel, lambda x, w: x * w),
     "rms_norm": _kernel(_FusableLayer, lambda x, w, eps: functional.rms_norm(x, w.shape, w, eps)),
     "rotary": _kernel(_FusableLayer, _rotary),
-    "softmax": _kernel(_Layer, lambda x: x.softmax(-1)),
+    "softmax": _kernel(FunctionKernel, lambda x: x.softmax(-1)),
 }

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gpubench.backends import Buffers, Kernel, Launch, Tile
-from gpubench.backends.kernel import Declined
+from gpubench.backends.kernel import Declined, Origin
 from gpubench.backends.torch.graphs import Results, Stream, record
 from gpubench.backends.torch.precision import keep_precision, set_precision
 from gpubench.devices import DeviceInfo
@@ -56,7 +56,8 @@ class TorchKernel(Kernel):
     """Its "tile" is PyTorch's own choices, all of which are tried."""
 
     dtypes: ClassVar[tuple[str, ...]] = PLAIN_DTYPES
-    is_vendor = is_library = True
+    origin = Origin.VENDOR
+    rounds_sums = True
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)

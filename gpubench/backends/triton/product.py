@@ -11,6 +11,7 @@ from gpubench.backends.cuda.program import Call, Program
 from gpubench.backends.cuda.reduce import reduce_call
 from gpubench.backends.forms import form
 from gpubench.backends.kernel import Declined
+from gpubench.backends.layouts import BATCH_LAST, PYTORCH
 from gpubench.backends.product import Operand, View, ceil_div, round_up
 from gpubench.backends.tiles import Each
 from gpubench.backends.triton import BACKEND
@@ -37,7 +38,7 @@ class TritonProduct(TritonKernel, TiledProduct):
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)
-        product, self.batch_last = self.product, not case.precision.scaled  # type: ignore[misc]
+        product, self.buffer_layout = self.product, PYTORCH if case.precision.scaled else BATCH_LAST
         self._element = case.precision.operands.itemsize
         self._accesses = [product.access(side, self.widest) for side in (product.left, product.right)]
         self._is_promoted = case.precision.scaled and device.sm in _SHORT_FP8_SUMS

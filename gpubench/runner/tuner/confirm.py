@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gpubench.backends import Tile
+from gpubench.backends.kernel import Origin
 from gpubench.results.format import UNTUNED, Baseline, Trial
 from gpubench.runner.job_result import JobResult
 from gpubench.runner.tuner.lab import Lab
@@ -31,7 +32,7 @@ def finish(tuning: Tuning, lab: Lab, sampling: Sampling) -> JobResult:
 def _failed_by_a_wrong_tile(tuning: Tuning, job_result: JobResult) -> JobResult:
     """A kernel that is wrong at one of its tiles is wrong, whichever won. A vendor's forms are kernels apart."""
     wrong = [trial for trial in tuning.cache.wrong.values() if tuning.is_in_space(trial.tile)]
-    if not wrong or tuning.plan.is_vendor or isinstance(job_result.outcome, Failed):
+    if not wrong or tuning.plan.origin is Origin.VENDOR or isinstance(job_result.outcome, Failed):
         return job_result
     first, more = wrong[0], f" and {len(wrong) - 1} more" * (len(wrong) > 1)
     earlier = "" if tuning.has_tried(first.tile) else ", in an earlier run that this one had no budget to repeat"
@@ -44,7 +45,7 @@ def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -
     if not ranking:
         return _without_a_winner(tuning, lab, sampling)
     # A vendor's few forms are different algorithms, so the failure of some says nothing of the rest.
-    for tile in ranking if tuning.plan.is_vendor else ranking[: lab.effort.profile.fallbacks]:
+    for tile in ranking if tuning.plan.origin is Origin.VENDOR else ranking[: lab.effort.profile.fallbacks]:
         baseline = tuning.baseline
         outcome = _measure(tuning, tile, None if tile == baseline else baseline, lab, sampling)
         if isinstance(outcome, Failed):
@@ -94,7 +95,7 @@ def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Samplin
     profile, baseline = lab.effort.profile, earlier.baseline
     times = sorted([outcome.median_ms, earlier.median_ms or outcome.median_ms])
     # A plugin's speed can depend on what no fingerprint sees, such as a setting or an installed library.
-    is_in_doubt = tuning.job.kernel != "builtin" or times[1] > profile.drift * times[0]
+    is_in_doubt = tuning.plan.origin is Origin.PLUGIN or times[1] > profile.drift * times[0]
     rivals = [tile for tile in finalists(tuning, profile) if tile != earlier.tile]
     if is_in_doubt and rivals:
         raced = race_times(tuning, [earlier.tile, *rivals], lab)
@@ -110,8 +111,8 @@ def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Samplin
 
 def _remember(tuning: Tuning, tile: Tile, outcome: Measured, lab: Lab) -> None:
     earlier = tuning.cache.conclusions.get(tuning.space)
-    trials = tuning.most if tuning.plan.is_vendor else lab.effort.trials
-    is_whole = tuning.plan.is_vendor or len(tuning.trials) >= trials or tuning.has_tried_all
+    trials = tuning.most if tuning.plan.origin is Origin.VENDOR else lab.effort.trials
+    is_whole = tuning.plan.origin is Origin.VENDOR or len(tuning.trials) >= trials or tuning.has_tried_all
     seconds = None if is_whole else max(tuning.allowed_s, (earlier and earlier.seconds) or 0)
     tuning.cache.conclude(
         Conclusion(

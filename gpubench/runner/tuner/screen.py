@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpubench.backends import Tile
+from gpubench.backends.kernel import Origin
 from gpubench.results.format import Trial
 from gpubench.runner.tuner.choose import choose
 from gpubench.runner.tuner.lab import Lab, start_builds
@@ -108,7 +109,7 @@ class _Screening:
 
     def _take(self, turn: _Turn) -> None:
         tuning, lab = turn.tuning, self._lab
-        if self._profile.ahead and tuning.job.kernel != "builtin" and self._left_s(turn.limit_s) > 0:
+        if self._profile.ahead and tuning.plan.origin is Origin.PLUGIN and self._left_s(turn.limit_s) > 0:
             with suppress(WorkerFailure):  # each tile compiles again in its own trial, where the culprit shows
                 lab.worker.ask(Compile(tuning.screened, tuple(turn.tiles)))
         for tile, builds in zip(turn.tiles, turn.builds, strict=True):

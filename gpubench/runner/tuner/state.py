@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gpubench.backends import Tile
+from gpubench.backends.kernel import Origin
 from gpubench.files import digest
 from gpubench.ops import Case
 from gpubench.results.format import Trial, work_key
@@ -140,13 +141,17 @@ def tunings_for(
     tunings: dict[Job, Tuning] = {}
     families: dict[tuple[str, ...], list[Tuning]] = defaultdict(list)
     # The vendor's few settings are outside the budget, so that adding it changes nothing for the others.
-    total = sum(repeat * cost_of(job.case) for job, plan, repeat in planned if not plan.is_vendor) or 1.0
+    total = sum(repeat * cost_of(job.case) for job, plan, repeat in planned if plan.origin is not Origin.VENDOR) or 1.0
     for job, plan, repeat in planned:
         cache = TrialCache(_cache_key(job, plan, hello, flush), warn)
         if effort.retune:
             cache.forget()
         kin = families[job.backend, job.kernel, job.case.op.name, job.case.pass_, job.case.dtype]
-        most, share = (DEFAULT_TRIALS, 0.0) if plan.is_vendor else (effort.trials, repeat * cost_of(job.case) / total)
+        most, share = (
+            (DEFAULT_TRIALS, 0.0)
+            if plan.origin is Origin.VENDOR
+            else (effort.trials, repeat * cost_of(job.case) / total)
+        )
         tunings[job] = Tuning(job, plan, cache, most, repeat, share, kin=kin)
         kin.append(tunings[job])
     for job, tuning in tunings.items():
