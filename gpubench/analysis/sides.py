@@ -92,4 +92,5 @@ def pooled(table: pd.DataFrame) -> pd.DataFrame:
     # A published time comes with no interval, so only the other side's can be asked to exclude no change.
     rows.loc[[bool(run.imported) for run in rows["header"]], "uncertainty"] = 0.0
     step_of = step_names(*(rows.loc[~rows["is_step"], name].tolist() for name in ("layer", "dtype", "batch")))
-    return rows.assign(step=list(map(step_of, rows["dtype"], rows["batch"])))
+    places = zip(rows["step_name"], rows["dtype"], rows["batch"], strict=True)
+    return rows.assign(step=[name or step_of(dtype, batch) for name, dtype, batch in places])

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 from gpubench.devices import DeviceInfo
 from gpubench.devices.conditions import CardState, Conditions
 from gpubench.ops import Case
-from gpubench.suite.model import LeftOut
+from gpubench.suite.model import LeftOut, Serving
 
 FORMAT = 1
 FAILED = ("wrong", "crashed", "timeout")
@@ -122,6 +122,7 @@ class CaseResult(Struct, kw_only=True):
     bytes: int = 0
     is_product: bool = True
     repeat: Annotated[int, Meta(ge=0)] = 1  # how often the network has the layer; 0 for an aside
+    step_name: str | None = None  # the step that it is part of, where the suite names its steps
     variant_of: str | None = None  # the layer of which this is one bucket, density or point of a sweep
     sweep: dict[str, int] = field(default_factory=dict)  # its value of each swept size, as LAYER.FIELD or input.FIELD
     batch_share: float | None = None  # of the batches that fall in this bucket
@@ -167,6 +168,7 @@ class StepResult(Struct, kw_only=True):
     backend: str
     dtype: str
     batch: int
+    step_name: str | None = None
     status: Status
     reason: str | None = None
     timing: Timing | None = None
@@ -207,6 +209,7 @@ class Run(Struct, kw_only=True, dict=True):
     launch_floor_ms: dict[str, float] = field(default_factory=dict)  # an empty launch, by timing method
     imported: str | None = None  # the table of published times that it came from; gpubench did not measure these
     gate_threshold: float | None = None  # by which `nightly` judged it, so that later commands do too
+    serving: Serving | None = None  # of a run of `llm`
     steps: list[StepResult] = field(default_factory=list)
     cases: list[CaseResult]
     path = cast(str | None, None)  # where it was read from or saved, which is no field of the file

@@ -75,6 +75,7 @@ class Total:
     def lacking(self) -> int:
         """The passes of the suite's step that it has no row for, as --layer and --pass leave them out."""
         layers = (layer for layer in self.run.suite.layers if not layer.get("aside"))
+        layers = (layer for layer in layers if layer.get("step_name") in (None, self.step))
         listed = {(layer.get("name"), name) for layer in layers for name in layer.get("passes", ())}
         return len(listed - set(zip(self.cases["layer"], self.cases["pass"], strict=True)))
 

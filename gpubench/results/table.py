@@ -45,6 +45,7 @@ _STEADY = [
     "layer", "op", "pass_", "dtype", "batch", "backend", "kernel", "constant", "status", "reason", "shape", "timing",
     "tile", "tile_source", "flops", "useful_flops", "bytes", "is_product", "repeat", "variant_of", "sweep",
     "batch_share", "tokens", "density", "weight_bytes", "cache_bytes", "usage", "tile_fill", "flags", "notes",
+    "step_name",
 ]  # fmt: skip
 _CHECKED = ["bound", "exact", "inexact", "metrics"]
 _steady, _checked, _UNCHECKED = attrgetter(*_STEADY), attrgetter(*_CHECKED), Check(error=None, bound=math.nan)
@@ -70,6 +71,12 @@ def _counts(cases: Sequence[CaseResult]) -> list[int]:
 def _as_case(step: StepResult, suite: str) -> CaseResult:
     names = "backend", "dtype", "batch", "status", "reason", "timing", "median_ms", "samples_ms", "again", "flags"
     place: Row = {"layer": "whole", "op": STEP, "pass_": STEP, "shape": {"suite": suite, "batch": step.batch}}
+    if step.step_name:
+        place |= {
+            "layer": step.step_name,
+            "step_name": step.step_name,
+            "shape": place["shape"] | {"step": step.step_name},
+        }
     return CaseResult(**place, tile=step.launches or None, repeat=0, **{name: getattr(step, name) for name in names})
 
 
@@ -118,7 +125,7 @@ class _Reader:
         numbers, objects = list[Any](), list[Any]()
         parts: dict[str, dict[tuple[str, str], tuple[str, int]]] = defaultdict(dict)  # each step's work and repeats
         for case, count in zip(cases, _counts(cases), strict=True):
-            (kind, like), step = self._kind_of(case), step_of(case.dtype, case.batch)
+            (kind, like), step = self._kind_of(case), case.step_name or step_of(case.dtype, case.batch)
             if run.steps and self.kinds[kind]["in_step"]:
                 parts[step][case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
             contents = _contents(parts[step].values()) if case.op == STEP else None

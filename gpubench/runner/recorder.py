@@ -56,6 +56,7 @@ class Recorder:
             device=hello.device,
             software=hello.software | git_state(Path.cwd()),
             tags=dict(labels.tags),
+            serving=suite.serving,
             cases=[],
         )
         self._path = labels.out or (default_path(self.run) if save else None)

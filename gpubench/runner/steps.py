@@ -66,7 +66,13 @@ def time_steps(context: Context, sampling: Sampling, each_backend: bool) -> None
 def _record(context: Context, total: Total, backend: str, outcome: Measured | Failed | Skipped, **more: object) -> None:
     first, parts_ms = total.cases.iloc[0], total.sum_ms if len(total.timed) == len(total.cases) else None
     context.recorder.add_step(
-        outcome, backend=backend, dtype=first["dtype"], batch=first["batch"], parts_ms=parts_ms, **more
+        outcome,
+        backend=backend,
+        dtype=first["dtype"],
+        batch=first["batch"],
+        step_name=first["step_name"],
+        parts_ms=parts_ms,
+        **more,
     )
 
 

@@ -36,10 +36,12 @@ class Layer:
     variants: tuple[Variant, ...] = ()
     tied: bool = False  # its weights are another layer's
     sweep: dict[str, int] = field(default_factory=dict)  # the first value of each size that is swept
+    step_name: str | None = None  # in a suite of several steps, such as a language model's. No file can set this
 
     def describe(self) -> dict[str, Any]:
         """The layer as a suite file would give it with nothing left to defaults."""
         fields = self.op.describe() | ({"repeat": self.repeat} if self.repeat else {"aside": True})
+        fields |= {"step_name": self.step_name} if self.step_name else {}
         choices = {"batch": list(self.batches), "dtype": list(self.dtypes), "passes": list(self.passes)}
         return {"name": self.name, "op": self.op.name, **fields, **choices, "tile": self.tiles, "search": self.search}
 
@@ -71,6 +73,36 @@ class LeftOut(Struct, kw_only=True):
         return f"Left out of the step: {amount} ({listing(self.what)}).{warning}"
 
 
+class Serving(Struct, kw_only=True, frozen=True):
+    """A language model as `llm` was asked about it, and what follows from its sizes alone."""
+
+    model: str
+    dtype: str
+    weights: str | None = None  # their format, if they are quantised
+    batches: list[int]
+    prompt: int
+    generate: int
+    gpus: int = 1
+    price: float | None = None  # of an hour on one GPU
+    parameters: int
+    weight_bytes: int  # of the whole model
+    cache_bytes: int  # of one sequence, with its prompt and all that it generates
+    largest_batch: int  # that fits on the devices
+    notes: list[str] = []
+
+    @property
+    def precision(self) -> str:
+        return f"{self.dtype} with {self.weights} weights" if self.weights else self.dtype
+
+
+PREFILL = "prefill"  # the name of the step that reads a prompt
+
+
+def decoding(batch: int) -> str:
+    """The name of the step that adds a token to so many sequences."""
+    return f"decode at batch {batch}"
+
+
 @dataclass(frozen=True)
 class Suite:
     name: str
@@ -83,6 +115,7 @@ class Suite:
     counted_parameters: int | None = None  # in the model itself, where an import could count them
     fallback_dtype: str | None = None  # for a device that lacks a layer's own
     module: str | None = None  # the PyTorch module that it was read from, to time beside it. No file can set this
+    serving: Serving | None = None  # the question that `llm` made it to answer
 
     @property
     def parameters(self) -> int:
@@ -135,6 +168,7 @@ class Entry:
     sweep: dict[str, int] = field(default_factory=dict, hash=False)
     tied: bool = False
     fallback_dtype: str | None = None  # its suite's, unless --dtype chose the case's
+    step_name: str | None = None
 
     @property
     def weight(self) -> int:
@@ -154,4 +188,4 @@ class Entry:
     def place(self) -> dict[str, Any]:
         """How the case counts in its suite."""
         variant = {"variant_of": self.variant_of, "batch_share": self.share, "sweep": self.sweep}
-        return {"layer": self.layer, "repeat": self.repeat} | variant
+        return {"layer": self.layer, "repeat": self.repeat, "step_name": self.step_name} | variant

@@ -83,7 +83,8 @@ def _entries(layer: Layer, batches: list[int], dtypes: list[str], passes: list[s
         for dtype, pass_ in itertools.product(dtypes or layer.dtypes, layer.passes):
             if not passes or pass_ in passes:
                 tile, search, case = layer.tiles.get(pass_, {}), layer.search.get(pass_, {}), Case(sized, pass_, dtype)
-                yield Entry(name, case, tile, search, layer.repeat, variant_of, form.share, form.sweep, layer.tied)
+                place = layer.repeat, variant_of, form.share, form.sweep, layer.tied
+                yield Entry(name, case, tile, search, *place, step_name=layer.step_name)
 
 
 def _normalised(option: str, words: Sequence[str], name: Callable[[str], str]) -> list[str]:

@@ -2,8 +2,10 @@
 
 import pytest
 
-from gpubench.backends import kernel_for
+from gpubench.backends import kernel_for, registry
+from gpubench.backends.backend import Backend
 from gpubench.devices import DeviceInfo
+from gpubench.errors import MachineError
 from gpubench.ops import PLAIN_DTYPES
 from tests.backends.contract import excuse
 from tests.shapes import AWKWARD, WORKLOADS, cases
@@ -24,3 +26,10 @@ def test_a_backend_declines_only_what_it_is_excused(backend, library, sm):
     ]
     assert len(required) > 20 or (backend, sm) == ("triton", 75)
     assert not {case: reason for case in required if (reason := kernel_for(backend, case, device).unsupported())}
+
+
+def test_a_second_baseline_is_refused_by_name(monkeypatch):
+    known = {"another": Backend(("cpu",), is_baseline=True)} | registry.backends()
+    monkeypatch.setattr(registry, "backends", lambda: known)
+    with pytest.raises(MachineError, match="another and torch"):
+        registry.baseline_backend()

@@ -110,3 +110,32 @@ def test_a_plugins_op_wins_over_a_built_in_one_whose_kernels_leave_it_alone(cli)
     Path("mine.py").write_text(f"from gpubench import plugin\n@plugin.op\n{op}{SHAPES}{FORWARD}")
     Path("s.toml").write_text('batch = 2\n[[layer]]\nop = "softmax"\ninput = { features = 4 }')
     assert "no kernel for softmax" in cli("verify", "s.toml", "--device", "cpu", "--plugin", "mine.py", code=3).stdout
+
+
+LAYOUTS = """
+@plugin.kernel("conv", backend="cpu", layout=["batch", "row", "column", "channel", "filter"])
+def channels_last(case, tile, b):
+    return lambda stream: np.copyto(b["y"], b["x"] @ b["w"][:, :, 0, 0].T + b["b"])
+
+class BatchLast(plugin.Kernel):
+    name, batch_last = "batch_last", True
+
+    def bind(self, tile, b):
+        def run(stream):
+            b["y"][:] = np.einsum("chwn,cf->fhwn", b["x"], b["w"][0, 0]) + b["b"][:, None, None, None]
+
+        return plugin.Launch(run)
+
+plugin.register(BatchLast, "conv", backend="cpu", passes=["forward"])
+"""
+
+
+def test_a_kernel_gets_its_buffers_in_the_order_of_axes_that_it_asks_for(cli):
+    layer = "conv batch=2 channels=3 height=4 width=5 filters=6 kernel=1 pass=forward"
+    options = "--device", "cpu", "--plugin", "p.py", "--kernel", "channels_last", "--kernel", "batch_last"
+    Path("p.py").write_text(HEAD + LAYOUTS)
+    assert [row["status"] for row in json.loads(cli("verify", layer, *options, "--format", "json").stdout)] == [
+        "ok"
+    ] * 2
+    Path("p.py").write_text(HEAD + LAYOUTS.replace('"row", ', '"height", '))
+    assert "x has batch, channel, row, column" in cli("verify", layer, *options, code=2).stderr
