@@ -39,7 +39,7 @@ def _check_declarations(kernel: Kernel) -> None:
     if unknown := [name for name in kernel.constant if name not in tensors]:
         raise InputError(f"{place}: constant: there is no tensor '{unknown[0]}'; it reads {', '.join(kernel.inputs)}")
     listed = {*kernel.buffer_layout.axes}
-    if listed and not any(tensor.axes and {*tensor.axes} <= listed for tensor in tensors.values()):
+    if listed and not any(len(tensor.axes) > 1 and {*tensor.axes} <= listed for tensor in tensors.values()):
         named = "; ".join(f"{name} has {', '.join(one.axes) or 'no names'}" for name, one in kernel.inputs.items())
         raise InputError(f"{place}: layout: it must list all of some tensor's axes: {named}")
 
