@@ -35,6 +35,7 @@ _UNCHANGED = 1e-9  # of an output's largest element
 _UNBUNDLED = [
     "conv_transpose batch=2 channels=512 height=8 width=8 filters=16 kernel=4 stride=2 padding=1",
     "group_norm batch=2 channels=64 height=48 width=48 groups=2",
+    "moe batch=4 features=2048 experts=3 active=2 units=768 bias=true",
     "multiply batch=8 steps=1 features=14336",
     "rnn batch=4 steps=32 features=512 units=512",
     "softmax batch=8 features=32000",

@@ -19,6 +19,7 @@ from gpubench.ops.embedding import Embedding
 from gpubench.ops.inputs import Image, Input, Sequences, Vector
 from gpubench.ops.lrn import Lrn
 from gpubench.ops.matmul import Matmul
+from gpubench.ops.moe import Moe
 from gpubench.ops.norms import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
 from gpubench.ops.op import PASSES, Arrays, Op, Tensor
 from gpubench.ops.pool import AvgPool, MaxPool, Pool
@@ -39,7 +40,8 @@ __all__ = [
     "DTYPES", "OPS", "PASSES",
     "PLAIN_DTYPES", "PRECISIONS", "Activation", "Add", "Arrays", "Attention", "AvgPool", "BatchNorm", "Case",
     "Conv", "ConvTranspose", "Ctc", "DType", "Dense", "Embedding", "GroupNorm", "Gru", "Image", "Input", "LayerNorm",
-    "Lrn", "Lstm", "Matmul", "MaxPool", "Multiply", "Norm", "Op", "Pool", "Precision", "Recurrent", "RmsNorm", "Rnn",
+    "Lrn", "Lstm", "Matmul", "MaxPool", "Moe", "Multiply", "Norm", "Op", "Pool", "Precision", "Recurrent", "RmsNorm",
+    "Rnn",
     "Rotary", "Sequences", "Softmax", "SoftmaxLoss", "Tensor", "Vector", "is_built_in",
 ]  # fmt: skip
 

@@ -26,6 +26,9 @@ def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
         heads = f"{shape['heads']}/{shape['kv_heads']}" if shape.get("kv_heads") else shape["heads"]
         keys = f"x{shape['keys']}" if shape.get("keys") else ""
         return [f"{heads} heads of {features // shape['heads']}", where + keys]
+    if op == "moe":
+        skew = f"skew {shape['skew']:g}" if shape.get("skew") else ""
+        return [f"{shape['active']} of {shape['experts']} experts", f"{features}\u2192{shape['units']}", where, skew]
     if op == "dense" and "height" in source:
         features, where = features * source["height"] * source["width"], ""
     outputs, groups = shape.get("filters") or shape.get("units"), shape.get("groups", 1)
