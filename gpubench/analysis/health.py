@@ -22,7 +22,9 @@ _SHARED = "another process was using the device, so this says nothing of the car
 
 
 def is_health(table: pd.DataFrame) -> bool:
-    return all(op in OPS and OPS[op].is_probe for op in set(table["op"]))
+    """Whether it has only probes, and not only collectives, which are layers too."""
+    kinds = [OPS.get(op) for op in set(table["op"])]
+    return all(kind and kind.is_probe for kind in kinds) and any(kind and kind.stands_alone for kind in kinds)
 
 
 def is_healthy(vitals: list[Vital]) -> bool:

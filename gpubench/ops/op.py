@@ -98,8 +98,10 @@ class Op(Fields, ABC):
     is_exact: ClassVar[bool] = _AsIsProduct()  # type: ignore[assignment]
     # Takes no input from the layer before and has no batch.
     stands_alone: ClassVar[bool] = False
-    # It measures the device rather than a layer, and its kernels bring their own memory and their own check.
+    # It measures a device or its links rather than arithmetic, and its kernels bring their own memory and check.
     is_probe: ClassVar[bool] = False
+    # It runs in a process on each of several devices, so it can be no part of one device's launch.
+    spans_devices: ClassVar[bool] = False
     ports: ClassVar[Ports] = Ports()
 
     batch: Count
@@ -165,6 +167,10 @@ class Op(Fields, ABC):
     def fitted(self, dtype: str, multiprocessors: int | None) -> tuple[Self, str]:
         """The op and dtype to run on a GPU with so many multiprocessors, or on a CPU if None."""
         return self, dtype
+
+    def across(self, gpus: int) -> Self:
+        """The op to run on a machine with so many GPUs, or on its CPU if 0."""
+        return self
 
     @property
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 _LEGEND = "A shape's 3x3/2 is a window and its stride, a\u2192b the features in and out, and @ the image or steps."
-_NAMED = ("function", "direction", "side", "megabytes")
+_NAMED = ("function", "direction", "side", "megabytes", "ranks")
 
 
 def _window(shape: Mapping[str, Any]) -> str:

@@ -60,6 +60,8 @@ def _there_and_back(layers: _Layers) -> OrderedCases:
 def _require_batches(entries: list[Entry]) -> None:
     if alone := next((entry for entry in entries if entry.case.op.stands_alone), None):
         raise ValueError(f"the layers are not a chain: {alone.layer} is a {alone.case.op.name}, which stands alone")
+    if spread := next((entry for entry in entries if entry.case.op.spans_devices), None):
+        raise ValueError(f"the layers are not a chain: {spread.layer} needs the inputs of other ranks")
 
 
 def _chain(entries: list[Entry]) -> OrderedCases:
