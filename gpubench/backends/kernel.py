@@ -85,6 +85,7 @@ class Kernel(ABC):
 
     name: ClassVar[str] = "builtin"
     dtypes: ClassVar[tuple[str, ...]] = ("float32",)
+    weight_formats: ClassVar[tuple[str, ...]] = ()  # of the quantised weights that it can read
     origin: ClassVar[Origin] = Origin.PLUGIN
     # Short ways to give its `buffer_layout` and its `rounding`.
     batch_last: ClassVar[bool] = False
@@ -132,9 +133,23 @@ class Kernel(ABC):
         """What a reader of its time should know."""
         return []
 
+    @property
+    def reads_its_formats(self) -> bool:
+        """Whether the case's dtype and weights are among its own. If not, ask it only why it is `unsupported`."""
+        return self.case.dtype in self.dtypes and self.case.op.weight_format in (None, *self.weight_formats)
+
     def unsupported(self) -> str | None:
         """Why this kernel cannot run its case, if it cannot."""
-        case = self.case
+        case, weights = self.case, self.case.op.weight_format
+        if weights and weights not in self.weight_formats:
+            if self.origin is Origin.PLUGIN:
+                return f"this kernel does not list {weights} among its weight_formats"
+            others = (
+                "--backend triton and --backend torch have" if self.device.kind == "cuda" else "--backend torch has"
+            )
+            return f"this backend has no kernel for {weights} weights; {others} one"
+        if weights and case.precision.scaled:
+            return f"with {weights} weights the dtype is that of the activations, which {case.dtype} cannot be"
         if case.precision.scaled and not case.scales:
             return f"{case.dtype} is defined only for dense and matmul, with no sparse operand"
         if case.dtype not in self.dtypes:

@@ -72,6 +72,7 @@ class TensorBuffer(Buffer):
             self._device.fill(self._bytes, 0)
         else:
             values = values / self._format.scale(values) if self._format.scaled_to else values
+            values = values.view(self._dtype) if self.tensor.code else values
             self._write(values, self._bytes, self._dtype)
             self.loaded_digest = self.digest()
         if self._original is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpubench.measure.evaluation import evaluate
 from gpubench.measure.noise import is_kept_as_stored, noise
-from gpubench.ops import Arrays, Case, is_built_in
+from gpubench.ops import Arrays, Case, Tensor, is_built_in
 from gpubench.ops.hard import HardData
 
 # The order in which a layer's passes run, so that each may read what those before it wrote.
@@ -72,8 +72,12 @@ def seeded(case: Case, names: Collection[str], largest_integer: int = 0, compact
     }
     for name, values in () if largest_integer else drawn.items():
         if (made := op.realistic(name, values)) is not values:
-            drawn[name] = case.dtype_of(tensors[name]).round(made)
+            drawn[name] = _rounded(case, tensors[name], made)
     return drawn | {name: integers[name] for name in names if name in integers}
+
+
+def _rounded(case: Case, tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    return values if tensor.is_integer or tensor.code else case.dtype_of(tensor).round(values)
 
 
 def real_inputs(case: Case, whole_layer: bool = False, hard: HardData | None = None) -> Arrays:
@@ -100,7 +104,7 @@ def exact_outputs(case: Case, inputs: Arrays) -> Arrays:
 def forward_outputs(case: Case) -> Arrays:
     """What the layer's forward pass gives on its seeded inputs."""
     forward = replace(case, pass_="forward")
-    return _as_stored(forward, evaluate(forward, seeded(case, forward.inputs), np.float64)[0])
+    return _as_stored(forward, evaluate(forward, real_inputs(forward), np.float64)[0])
 
 
 def earlier_passes(case: Case, whole_layer: bool) -> list[Case]:
@@ -125,7 +129,8 @@ def _layer_values(case: Case, whole_layer: bool, hard: HardData | None, largest_
     op, tensors, (earlier, drawn) = case.op, case.op.tensors(), _sources(case, whole_layer)
     values = seeded(case, sorted(drawn), largest_integer, compact=not (hard or earlier))
     for name, changed in hard.change(values).items() if hard else ():
-        values[name] = changed if tensors[name].is_integer else case.dtype_of(tensors[name]).round(changed)
+        values[name] = _rounded(case, tensors[name], changed)
+    values |= op.quantisable(values)
     read = {name for one in (*earlier, case) for name in op.reads(one.pass_)}
     for one in earlier:
         exact = evaluate(one, values, np.float64)[0]

@@ -13,7 +13,8 @@ from gpubench.ops import Arrays, Case
 def write_dump(path: Path, case: Case, inputs: Arrays, outputs: Arrays) -> None:
     """The whole layer's inputs and its output, then what this pass read and what the backend wrote."""
     op, tensors = case.op, case.op.tensors()
-    read = {name for pass_ in (*op.passes, case.pass_) for name in op.reads(pass_)} - {*op.writes("forward")}
+    passes = ("forward",) if op.forward_only else (*op.passes, case.pass_)
+    read = {name for pass_ in passes for name in op.reads(pass_)} - {*op.writes("forward")}
     arrays = seeded(case, [name for name in read if not tensors[name].internal]) | forward_outputs(case)
     arrays |= {name: v if v.dtype.kind in "iu" else v.astype(np.float32, copy=False) for name, v in inputs.items()}
     arrays = {

@@ -26,7 +26,7 @@ def _blas() -> Any:
 
 def host_bytes(case: Case) -> int:
     """Roughly the most host memory that checking a case takes, apart from a CPU's own buffers."""
-    seeded = sum(tensor.size * (2 if is_kept_as_stored(case, tensor) else 4) for tensor in case.inputs.values())
+    seeded = sum(t.size * (1 if t.code else 2 if is_kept_as_stored(case, t) else 4) for t in case.inputs.values())
     hard = [tensor.size for tensor in periods(case, [case])[1].inputs.values()]
     inputs = max(seeded, 4 * sum(hard) + 8 * max(hard))  # hard data is changed and rounded in copies
     expected = sum(tensor.size * (_expected_dtype(case, name).itemsize + 4) for name, tensor in case.outputs.items())

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from gpubench.ops import Arrays, Case
+from gpubench.ops.codes import Code
 from gpubench.ops.hard import HardData
 
 _DEVIATIONS = 8  # of a sum of random signs, that stay within the format's whole numbers
@@ -36,22 +37,25 @@ def _thinned(case: Case) -> str:
     real = [name for name in case.op.reads(case.pass_) if not case.inputs[name].is_integer]
     if len(case.outputs) > 1 and case.op.ports.output_gradient in real:
         return case.op.ports.output_gradient
-    return max((name for name in real if name != case.op.ports.output), key=lambda name: case.inputs[name].size)
+    packed = [name for name in real if case.inputs[name].code and not case.inputs[name].is_scale]
+    operands = packed or [name for name in real if name != case.op.ports.output]
+    return max(operands, key=lambda name: case.inputs[name].size)
 
 
 def thinned_set(case: Case, turn: int) -> HardData:
-    return HardData(
-        "sparse integers", partial(_change, _thinned(case), set_count(case), turn), is_exact=True, turn=turn
-    )
+    codes = {name: tensor.code for name, tensor in case.inputs.items() if tensor.code}
+    change = partial(_change, _thinned(case), set_count(case), turn, codes)
+    return HardData("sparse integers", change, is_exact=True, turn=turn)
 
 
-def _change(thinned: str, count: int, turn: int, inputs: Arrays) -> Arrays:
+def _change(thinned: str, count: int, turn: int, codes: dict[str, Code], inputs: Arrays) -> Arrays:
+    inputs = inputs | {name: code.decode(inputs[name]) for name, code in codes.items()}
     signs = {name: np.sign(values) for name, values in inputs.items() if values.dtype.kind == "f"}
     if count > 1:
         signs[thinned] *= (
             np.random.default_rng(count).integers(count, size=signs[thinned].shape, dtype=np.int32) == turn
         )
-    return signs
+    return signs | {name: code.encode(signs[name]) for name, code in codes.items()}
 
 
 def is_small_enough(case: Case, expected: Arrays) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpubench.ops.dtypes import DType
+from gpubench.ops.dtypes import DTYPES, DType
 from gpubench.ops.op import Op, Tensor
 from gpubench.ops.precision import PRECISIONS, Precision
 
@@ -77,15 +77,29 @@ class Case:
         outputs = self.outputs
         return sum(tensor.size * self.itemsize(tensor, name in outputs) for name, tensor in self.tensors.items())
 
+    @property
+    def weight_bytes(self) -> int:
+        """What the op's parameters take as they are stored, with their scales."""
+        packed = [tensor for tensor in self.inputs.values() if tensor.code or tensor.is_scale]
+        coded = sum(tensor.size * tensor.code.per_byte for tensor in packed if tensor.code and not tensor.is_scale)
+        plain_bytes = (self.op.parameters - coded) * self.precision.operands.itemsize
+        return plain_bytes + sum(tensor.size * self.itemsize(tensor) for tensor in packed)
+
     def dtype_of(self, tensor: Tensor, written: bool = False) -> DType:
         """A bias, and the output that a ReLU's mask is read from, are in the output's format."""
         precision, is_output = self.precision, written or tensor.role == "bias" or tensor.source == "rectified"
+        if tensor.is_scale and not tensor.always_float32:
+            return precision.output if precision.output.itemsize == 2 else DTYPES["bfloat16"]
         return precision.accumulator if tensor.always_float32 else precision.output if is_output else precision.operands
 
     def itemsize(self, tensor: Tensor, written: bool = False) -> int:
-        return self.storage(tensor).itemsize if tensor.is_integer else self.dtype_of(tensor, written).itemsize
+        if tensor.is_integer or tensor.code:
+            return 1 if tensor.code else self.storage(tensor).itemsize
+        return self.dtype_of(tensor, written).itemsize
 
     def storage(self, tensor: Tensor, written: bool = False) -> np.dtype:
+        if tensor.code:
+            return tensor.code.storage
         if tensor.role == "integers":
             return np.dtype(np.int32)
         if tensor.role == "index":

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import model_validator
 
 from gpubench.ops import bounds
+from gpubench.ops.codes import Code
 from gpubench.ops.fields import Count, Fields
 from gpubench.ops.hard import Arrays, HardData
 from gpubench.ops.inputs import Input, Sequences
@@ -46,6 +47,10 @@ class Tensor:
     # A table of which the reference only picks rows, and so gets as it is stored, and not in its own precision.
     looked_up: bool = False
     axes: tuple[str, ...] = ()  # a name for each, which a plugin's op may leave out
+    # Its elements are bytes in this format, which the host and the reference get as uint8. `limit` is for their values.
+    code: Code | None = None
+    # A scale of quantised weights. Its test values are positive, and it has 16 bits even beside float32 activations.
+    is_scale: bool = False
 
     def __post_init__(self) -> None:
         if self.axes and not len({*self.axes}) == len(self.axes) == len(self.shape):
@@ -146,6 +151,16 @@ class Op(Fields, ABC):
     def density(self) -> float | None:
         """The share of the dense product's terms that a sparse one has."""
         return None
+
+    @property
+    def weight_format(self) -> str | None:
+        """The format of its weights, if they are quantised. Only a kernel that lists it may run the op."""
+        return None
+
+    @property
+    def forward_only(self) -> str | None:
+        """The field that leaves it no pass but the forward one, if any does."""
+        return "weights" if self.weight_format else None
 
     def scaled_operands(self, pass_: str) -> tuple[str, ...]:
         """The inputs that fp8 stores with a scale each. An op with none does not run in fp8."""
@@ -279,6 +294,10 @@ class Op(Fields, ABC):
 
     def settled(self, layer: Arrays) -> Arrays:
         """Inputs of the backward passes to use instead, on which it does not matter how a forward pass rounded."""
+        return {}
+
+    def quantisable(self, inputs: Arrays) -> Arrays:
+        """Inputs to use instead, of which a kernel that has to quantise them loses nothing."""
         return {}
 
     def integers(self) -> Arrays:

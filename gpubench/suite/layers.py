@@ -133,13 +133,17 @@ def _form(
     op = validate(kind, fields | {"batch": batches[0]})
     if kind is Matmul and (op.density or densities) and {*(keys.passes or ())} & {*kind.optional_passes}:
         raise ValueError("passes: a sparse matmul has only its forward pass")
+    if op.forward_only and (other := next((one for one in keys.passes or () if one != "forward"), None)):
+        raise ValueError(f"passes: {kind.name} with {op.forward_only} has no {other} pass, only forward")
     limits.require_sane(op if len(batches) == 1 else op.model_copy(update={"batch": max(batches)}))
     return Layer(
         name=name,
         op=op,
         batches=tuple(batches),
         dtypes=tuple(keys.dtype or suite.dtype or ["float32"]),
-        passes=tuple(pass_ for pass_ in PASSES if pass_ in (keys.passes or kind.passes)),
+        passes=tuple(
+            pass_ for pass_ in PASSES if pass_ in (keys.passes or (["forward"] if op.forward_only else kind.passes))
+        ),
         tiles=keys.tile,
         search={pass_: ranges for pass_, ranges in search.items() if ranges},
         repeat=0 if keys.aside else keys.repeat,

@@ -182,7 +182,7 @@ class Entry:
         has_cache = isinstance(op, Attention) and case.pass_ == "forward" and op.key_count > op.steps
         cached = sum(case.inputs[name].size for name in "kv") if has_cache else 0
         itemsize = case.precision.operands.itemsize
-        return {"weight_bytes": holds_weights * op.parameters * itemsize, "cache_bytes": cached * itemsize}
+        return {"weight_bytes": holds_weights * case.weight_bytes, "cache_bytes": cached * itemsize}
 
     @property
     def place(self) -> dict[str, Any]:

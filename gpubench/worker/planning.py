@@ -46,7 +46,7 @@ def _check_declarations(kernel: Kernel) -> None:
 
 def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
     suggested, ranges, reused = request.suggested, request.ranges, request.reused
-    if kernel.case.dtype not in kernel.dtypes:
+    if not kernel.reads_its_formats:
         return Skipped(kernel.unsupported() or "")
     _check_declarations(kernel)
     default, space, notes = kernel.default_tile({}), kernel.space(), []
