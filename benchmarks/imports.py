@@ -68,6 +68,7 @@ def configs(data: Path) -> bool:
             flush=True,
         )
         is_met &= suite.parameters == parameters and abs(ratio - 1) <= MOST_APART
+        is_met &= not any(one.is_unknown for one in suite.omissions)
     return is_met
 
 

@@ -1,7 +1,7 @@
 """Makes one layer of attention, whether a model has it as one node or spells it out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -27,7 +27,7 @@ def join_fused(node: Node, batch: int, found: Found) -> None:
     q, k, v = node.inputs[:3]
     assert q.shape and k.shape and node.output.shape
     queries = (*node.output.shape[:-1], q.shape[-1])
-    mask = _mask_of([node.output] * bool(node.output.mask), (q.shape[-2], k.shape[-2]), found)
+    mask = _mask_of([node] * bool(node.output.mask), (q.shape[-2], k.shape[-2]), found)
     _become(node, _unpacked(q, k) or queries, k.shape, v, batch, mask, [])
     share_keys(node, k, v)
 
@@ -42,14 +42,14 @@ def join_spelt_out(softmax: Node, batch: int, found: Found) -> None:
         return
     if v.shape[-2] != k.shape[-1] or last.output.size * v.shape[-2] != scores.size * v.shape[-1]:
         return
-    masked = [node.output for node in before if node.kind in _MASKING and not _takes_off_the_peak(node)]
-    mask = _mask_of([scores] * (len(before[0].inputs) > 2) + masked, scores.shape[-2:], found)
+    masking = [node for node in before if node.kind in _MASKING or (node.kind == "matmul" and len(node.inputs) > 2)]
+    mask = _mask_of(masking, scores.shape[-2:], found)
     scales = [node for one in (q, k) for node in moves_before(one) if node.kind in ("mul", "div")]
     asides = [
         reader for node in (*before, softmax) for reader in node.output.readers if reader.kind in ("isnan", "max")
     ]
     queries, keys = (*scores.shape[:-1], q.shape[-1]), (*k.shape[:-2], k.shape[-1], k.shape[-2])
-    _become(last, queries, keys, v, batch, mask, [*before, softmax, *after, *scales, *asides])
+    _become(last, queries, keys, v, batch, mask, [*before, softmax, *after, *scales, *asides, *_layout_after(last)])
     share_keys(last, k, v)
 
 
@@ -101,16 +101,36 @@ def _extras(path: list[Node]) -> dict[str, Any]:
     return extras | ({"sinks": True} if any(node.kind == "cat" for node in path) else {})
 
 
-def _mask_of(masked: Sequence[Value], plane: tuple[int, ...], found: Found) -> Mask:
-    """Each value has the masks of those before it, so the last that can be read is the whole."""
-    readers: list[Callable[[tuple[int, ...]], Mask | None] | None] = [value.mask for value in masked]
-    masks = [reader and reader(plane) for reader in readers]
-    mask = next(filter(None, reversed(masks)), Mask())
-    if masks and not masks[-1]:
-        found.note(_UNREAD)
-    if not mask.is_exact:
-        found.note(_INEXACT)
-    return mask
+def _mask_of(masking: Sequence[Node], plane: tuple[int, ...], found: Found) -> Mask:
+    """Each node's output has the masks of those before it, so the last that can be read is the whole."""
+    for node in reversed(masking):
+        if node.output.mask and (mask := node.output.mask(plane)):
+            if not mask.is_exact:
+                found.note(_INEXACT)
+            return mask
+        if node.kind not in ("add", "sub") or not all(_is_a_score(one, masking) for one in node.operands):
+            found.note(_UNREAD)
+    return Mask()
+
+
+def _is_a_score(term: Value, masking: Sequence[Node]) -> bool:
+    """Whether it is the scores so far or their peak, or comes from a product or a learnt bias with no mask added."""
+    while not term.weight:
+        node = term.producer
+        if node and (node.op or node.kind == "max" or node in masking):
+            return True
+        if node is None or not node.inputs or node.kind in _MASKING:
+            return False
+        term = node.inputs[0]
+    return True
+
+
+def _layout_after(product: Node) -> list[Node]:
+    """The copy that puts a step's heads side by side again, as a fused kernel writes them."""
+    node = product.output.only_reader
+    while node and node.kind == "view":
+        node = node.output.only_reader
+    return [node] if node and node.kind == "copy" and node.output.size == product.output.size else []
 
 
 def _unpacked(q: Value, k: Value) -> tuple[int, ...] | None:
@@ -119,10 +139,6 @@ def _unpacked(q: Value, k: Value) -> tuple[int, ...] | None:
     if not (source and q.shape and k.shape and len(source) == len(q.shape) == 4):
         return None
     return source if source == (q.shape[0], k.shape[1] * q.shape[2], 1, q.shape[3]) else None
-
-
-def _takes_off_the_peak(node: Node) -> bool:
-    return node.kind == "sub" and any(one.producer and one.producer.kind == "max" for one in node.inputs)
 
 
 def _back_to_product(value: Value, depth: int = 0) -> list[Node] | None:

@@ -88,6 +88,7 @@ def read_source(
             raise ValueError("--steps and --mode decode are for a config.json; any other model's inputs set them")
         if is_config:
             (found,) = read_config(path, [Step(_CONFIG_MODES[mode or "prefill"], batch or 1, steps)])
+            found.layers = [replace(draft, name=_within_block(draft.name) or draft.op.name) for draft in found.layers]
         elif is_onnx:
             with missing_extra("onnx", "importing an ONNX model"):
                 from gpubench.importers.onnx_model import read_model
@@ -98,6 +99,12 @@ def read_source(
         if not found.layers:
             raise ValueError(" ".join(["it has no layer that gpubench can run.", *found.left_out_lines()]))
         return found
+
+
+def _within_block(name: str) -> str:
+    """model.layers.0.mlp.up is mlp.up, since equal blocks' layers are merged. One outside them keeps its last word."""
+    parts = re.split(r"\.\d+(?:\.|$)", name, maxsplit=1)
+    return parts[1] if len(parts) > 1 else name.rpartition(".")[2]
 
 
 def _read_module(source: str, mode: str | None) -> Found:

@@ -1,12 +1,20 @@
 """Small models written by hand, in the forms that people give them."""
 
 import math
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-GIVEN = []  # what a test has a model's file return
+GIVEN = []
+
+
+def give(build):
+    """Writes a model's file whose function is this one, and returns its name as a source."""
+    GIVEN[:] = [build]
+    Path("model.py").write_text("from tests.importers.models import GIVEN\nbuild = GIVEN[0]")
+    return "model.py:build"
 
 
 class Does(nn.Module):

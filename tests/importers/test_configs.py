@@ -10,12 +10,17 @@ from gpubench.errors import InputError
 from gpubench.importers import read_source
 from gpubench.importers.hugging_face import Step, read_config
 from gpubench.importers.saving import as_suite
+from gpubench.ops import Case
 from gpubench.results import read_run
 from tests.conftest import in_this_process, some
 
-pytest.importorskip("transformers", reason="needs torch and transformers")
-from benchmarks.architectures import FAMILIES
-from benchmarks.imports import judged, training
+transformers = pytest.importorskip("transformers", reason="needs torch and transformers")
+import torch  # noqa: E402
+
+from benchmarks.architectures import FAMILIES  # noqa: E402
+from benchmarks.imports import judged, training  # noqa: E402
+from gpubench.backends.torch.modules import ModuleKernel  # noqa: E402
+from tests.importers.models import give  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("workdir")
 SMALL = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50}
@@ -69,13 +74,14 @@ def test_attention_keeps_its_windows_and_grouped_heads_whatever_implementation_i
 
 
 def test_one_build_gives_a_prompt_with_its_last_logits_a_decoding_step_and_a_training_step():
-    steps = [Step("prefill", 1, 9, last_logits=True), Step("decode", 5, 12), Step("training", 2, 9)]
+    steps = [Step("prefill", 1, 9, last_logits=True, fills_cache=True), Step("decode", 5, 12), Step("training", 2, 9)]
     prompt, token, trained = read_config(saved(LLAMA | {"tie_word_embeddings": True}), steps)
     for found, batch in ((prompt, 1), (token, 5)):
         head = found.layers[-1]
         assert (head.name, head.op.rows, head.tied, head.passes) == ("lm_head", batch, True, ("forward",))
     (written,) = (one for one in token.omissions.values() if one.what == "writing the cache")
     assert written.bytes == 2 * 2 * 2 * 5 * 16 * 4  # blocks, keys and values, read and written
+    assert "writing the cache" in prompt.left_out and "writing the cache" not in trained.left_out
     assert trained.layers[-1].op.name == "softmax_loss" and {one.passes for one in trained.layers} == {None}
 
 
@@ -86,6 +92,23 @@ def test_experts_are_left_out_at_the_size_of_the_active_ones(model_type):
     assert (experts.what, experts.count, experts.flops) == ("experts", 2, 2 * 21 * 2 * 3 * 2 * 32 * 48)
     wanted = {"steps": 7, "experts": 4, "active": 2, "units": 48, "gated": True, "bias": model_type == "gpt_oss"}
     assert experts.sizes.items() >= wanted.items() and attention_in(suite)[0].causal
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_decoding_module_sees_as_many_keys_at_every_launch_as_its_layers_have(cpu, is_static):
+    config, tokens = transformers.LlamaConfig(**SMALL, num_key_value_heads=2), torch.ones(2, 9, dtype=torch.long)
+    model, lengths = transformers.LlamaForCausalLM(config).eval(), []
+    cache = transformers.StaticCache(config, max_cache_len=16) if is_static else transformers.DynamicCache()
+    with torch.no_grad():
+        model(input_ids=tokens, past_key_values=cache)
+    model.lm_head.register_forward_hook(lambda *_: lengths.append(int(cache.get_seq_length())))
+    source = give(lambda: (model, {"input_ids": tokens[:, :1], "past_key_values": cache}))
+    ops = [draft.op for draft in read_source(Path(source)).layers if draft.op.name == "attention"]
+    assert {(op.steps, op.keys, op.heads, op.kv_heads) for op in ops} == {(1, 10, 4, 2)}
+    launch, _ = ModuleKernel(Case(ops[0], "forward"), cpu.info).launch_of(source, False)
+    for _ in range(3):
+        launch(cpu.stream)
+    assert len(lengths) > 3 and set(lengths) == {10} and cache.get_seq_length() == 9
 
 
 def test_a_scan_is_left_out_by_name():

@@ -15,19 +15,14 @@ torch = pytest.importorskip("torch")
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 from torch.nn.attention.flex_attention import flex_attention  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
-from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode, flop_registry  # noqa: E402
 
 from gpubench.backends.torch.modules import ModuleKernel  # noqa: E402
-from tests.importers.models import GIVEN, Does  # noqa: E402
+from tests.importers.models import Does, give  # noqa: E402
 
 nn, functional = torch.nn, torch.nn.functional
 pytestmark = pytest.mark.usefixtures("workdir")
 SOURCE = "model.py:build"
-
-
-def give(build):
-    GIVEN[:] = [build]
-    Path("model.py").write_text("from tests.importers.models import GIVEN\nbuild = GIVEN[0]")
 
 
 def imported(build):
@@ -88,6 +83,7 @@ STEPS = {
     "slice": written_into_a_slice,
     "no_input": lambda m, x: x + m.a(m.b[0].weight).sum(0),
     "merged_weights": lambda m, x: functional.linear(x, m.b[2].weight @ m.b[0].weight),
+    "penalty": lambda m, x: torch.autograd.grad(m.b(h := m.a(x)).sum(), h, create_graph=True)[0].square(),
     "einsum": lambda m, x: torch.einsum("ij,kj->ik", m.a(x), x),
     "conv3d": lambda m, x: m.cube(m.a(x).view(1, 1, 5, 4, 2)),
 }
@@ -101,6 +97,7 @@ def test_a_training_step_has_the_flops_that_pytorch_counts(name, needs_gradient)
     suite = read(module, x)
     assert all(one.grad is None for one in module.parameters()) and not module.frozen[0].weight.requires_grad
     with FlopCounterMode(display=False) as counter:
+        counter.mod_tracker.__exit__()  # whose hooks do not allow autograd.grad
         module(x).sum().backward()
     assert in_layers(suite) + left_out(suite) == counter.get_total_flops()
     assert (left_out(suite) > 0) == (name == "conv3d")
@@ -120,6 +117,18 @@ def test_a_training_step_has_the_flops_that_pytorch_counts(name, needs_gradient)
 def test_layers_whose_input_needs_a_gradient_run_all_their_passes(make, shape):
     suite = read(make(), torch.rand(shape, requires_grad=True))
     assert all(set(layer.passes) == set(layer.op.passes) for layer in suite.layers) and not left_out(suite)
+
+
+def test_attention_that_a_checkpoint_runs_again_keeps_its_mask():
+    def attend(q):
+        return functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    module = Does(lambda m, x: checkpoint(attend, x, use_reentrant=False))
+    suite = read(module, torch.rand(2, 2, 16, 8, requires_grad=True))
+    assert [(one.op.causal, one.passes) for one in suite.layers] == [
+        (True, ("forward", "gradient")),
+        (True, ("forward",)),
+    ]
 
 
 def test_a_layer_whose_flops_are_not_those_that_pytorch_counts_is_an_error_that_names_it(monkeypatch):
@@ -146,6 +155,12 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
 def test_work_that_cannot_be_seen_is_called_unknown(hidden, what):
     lacking = read(Does(lambda m, x: m.a(hidden(x)), a=mlp()).eval(), torch.eye(8)).left_out
     assert what in lacking.unknown[0] and lacking.products and "%" not in str(lacking)
+
+
+def test_a_custom_operator_has_the_size_of_the_formula_that_was_registered_for_it(monkeypatch):
+    monkeypatch.setitem(flop_registry, torch.ops.gpubench_test.opaque, lambda *_, **__: 777)
+    suite = read(Does(lambda m, x: m.a(opaque(x)), a=mlp()).eval(), torch.eye(8))
+    assert left_out(suite) == 777 and suite.left_out.is_weighed
 
 
 def test_products_that_have_no_op_are_left_out_with_their_true_sizes():

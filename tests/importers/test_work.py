@@ -1,10 +1,11 @@
 """What changes the work is used or refused, and never passed over."""
 
+import sys
 from pathlib import Path
 
 import pytest
 
-from gpubench.errors import InputError
+from gpubench.errors import InputError, MachineError
 from gpubench.importers import read_source
 
 
@@ -94,6 +95,12 @@ def test_other_tools_headings_are_used(workdir, text, fields):
 def test_a_column_that_changes_the_work_and_is_not_understood_is_refused(workdir, text, message):
     with pytest.raises(InputError, match=message):
         read(text, "t.csv")
+
+
+def test_a_config_names_the_extra_that_it_needs(workdir, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gpubench.importers.hugging_face.model", None)
+    with pytest.raises(MachineError, match="needs the models extra"):
+        read('{"model_type": "llama"}', "config.json")
 
 
 def test_a_hash_starts_a_name_unless_it_comments_a_row_out(workdir):

@@ -71,7 +71,7 @@ def build(table: Table) -> Built:
     # In float16 some models look for overflow, which takes values. The work in bfloat16 is the same.
     traced_in = torch.float32 if dtype == "float32" else torch.bfloat16
     with explaining(f"building {kind.__name__}"), torch.device("meta"):
-        model = kind._from_config(config, dtype=traced_in, attn_implementation="eager")
+        model = kind._from_config(config, dtype=traced_in, attn_implementation="eager").to("meta")
     notes = [f"This is transformers' {kind.__name__}.", *notes, *_notes(text, own_table)]
     if "quantization_config" in table:
         notes.append("The published model is quantised, which this suite is not.")
@@ -113,9 +113,10 @@ def _config(table: Table) -> Any:
     with tempfile.TemporaryDirectory() as folder, explaining("reading it"):
         Path(folder, "config.json").write_text(json.dumps(_plain(table)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    for name in vars(config):
-        if name.endswith("layerdrop"):  # which would skip layers by chance in training
-            setattr(config, name, 0.0)
+    # In training these would skip layers, or blank steps, by chance.
+    for name, value in vars(config).items():
+        if name.endswith(("layerdrop", "apply_spec_augment")):
+            setattr(config, name, type(value)(0) if value else value)
     if config.model_type != table["model_type"] and vars(config).get("head_dim", 0) is None:
         config.head_dim = config.hidden_size // config.num_attention_heads  # as the file's own family would have it
     return config
@@ -145,15 +146,10 @@ def _usual_class(config: Any, table: Table) -> Any:
     elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         tasks = []
     else:
-        tasks = [
-            "CAUSAL_LM",
-            "IMAGE_TEXT_TO_TEXT",
-            *["IMAGE_CLASSIFICATION"] * bool({"id2label", "num_labels"} & {*table}),
-        ]
-    for mapping in (
-        *(getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in tasks),
-        transformers.MODEL_MAPPING,
-    ):
+        has_labels = {"id2label", "num_labels"} & table.keys() and not hasattr(config, "text_config")
+        tasks = ["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", *(["IMAGE_CLASSIFICATION"] if has_labels else [])]
+    mappings = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in tasks]
+    for mapping in (*mappings, transformers.MODEL_MAPPING):
         if type(config) in mapping:
             kind = mapping[type(config)]
             return kind[0] if isinstance(kind, tuple | list) else kind

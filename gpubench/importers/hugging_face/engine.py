@@ -15,11 +15,15 @@ _SCANS = {
 
 
 def join_scans(nodes: Sequence[Node], model: Any) -> None:
-    """All that such a module does itself, but for its projections and its convolution."""
+    """All that such a module does itself, but for its projections and its convolution.
+
+    Its size is that of its matrix products, as PyTorch counts them, or of its arithmetic if it has none.
+    """
     for name, module in model.named_modules():
         for what in (what for what, ending in _SCANS.items() if ending.search(type(module).__name__)):
             own = [node for node in nodes if node.name == name and node.kind != "layer" and not node.is_absorbed]
-            if own and not any(node.kind == "softmax" or node.product_flops == 0 for node in own):
+            # One with a softmax is plain attention, and one that calls a custom operator stays unknown.
+            if own and not any(node.kind == "softmax" or "::" in node.label for node in own):
                 flops = sum(node.counted or 0 for node in own) or sum(node.flops for node in own)
                 inside = set(own)
                 read = {one for node in own for one in node.operands if one.producer not in inside}

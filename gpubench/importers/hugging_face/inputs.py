@@ -32,7 +32,7 @@ def inputs_of(built: Built, step: Step) -> Inputs:
     elif getattr(built.config, "add_cross_attention", False) and "encoder_hidden_states" in takes:
         inputs["encoder_hidden_states"] = _reals(built, *tokens.shape, built.config.hidden_size)
     if "use_cache" in takes:
-        inputs["use_cache"] = step.mode == "decode" or (step.mode == "prefill" and model.can_generate())
+        inputs["use_cache"] = step.mode == "decode" or step.fills_cache
     if step.mode == "training" and "labels" in takes:
         inputs |= _labels(built, step, tokens)
     if step.last_logits:
@@ -73,7 +73,7 @@ def _require_no_length(built: Built, step: Step) -> None:
 
 def _pixels(built: Built, step: Step) -> Any:
     _require_no_length(built, step)
-    config = built.config
+    config = getattr(built.config, "vision_config", None) or built.config
     side = getattr(config, "image_size", None) or _USUAL_SIDE
     frames = [config.num_frames] if hasattr(config, "num_frames") else []
     sides = side if isinstance(side, list | tuple) else (side, side)
@@ -86,7 +86,8 @@ def _sound(built: Built, step: Step) -> Any:
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_length"):
         _require_no_length(built, step)
         return _reals(built, step.batch, config.max_length, config.num_mel_bins)
-    channels = [config.audio_channels] if hasattr(config, "audio_channels") else []
+    is_codec = hasattr(config, "audio_channels") or hasattr(config, "n_codebooks")
+    channels = [getattr(config, "audio_channels", 1)] if is_codec else []
     samples = _USUAL_SAMPLES if config.is_encoder_decoder else step.length or _USUAL_SAMPLES
     return _reals(built, step.batch, *channels, samples)
 

@@ -15,7 +15,7 @@ from gpubench.importers.pytorch.calls import memory_of
 from gpubench.importers.pytorch.meta import MetaDevice
 from gpubench.importers.pytorch.model import explaining, found_in
 from gpubench.importers.pytorch.tracer import Trace, trace
-from gpubench.ops import Attention
+from gpubench.ops import Attention, Dense
 from gpubench.suite.writer import Draft
 
 
@@ -30,9 +30,12 @@ def read_steps(table: Table, steps: Sequence[Step]) -> list[Found]:
 def _read(built: Built, step: Step, meta: MetaDevice) -> Found:
     trains = step.mode == "training"
     built.model.train(trains)
-    with explaining(f"running {type(built.model).__name__}"):
-        with meta.running():
-            inputs = inputs_of(built, step)
+    kind = type(built.model).__name__
+    with explaining(f"preparing a step of {kind}"), meta.running():
+        inputs = inputs_of(built, step)
+    name, first = next(iter(inputs.items()))
+    given = f"{name} of {' x '.join(map(str, first.shape))}"
+    with explaining(f"running {kind} on {given}"):
         traced = trace(Model(built.model, (), inputs, trains), meta)
     join_scans(traced.nodes, built.model)
     join_cache_writes(traced.nodes, traced.batch)
@@ -40,11 +43,11 @@ def _read(built: Built, step: Step, meta: MetaDevice) -> Found:
     found.layers = [_settled(draft, built, step) for draft in found.layers]
     found.fallback_dtype = None if built.dtype == "float32" else "float32"
     found.has_values = False
-    name, first = next(iter(inputs.items()))
-    shape = " x ".join(map(str, first.shape))
-    found.notes[:0] = [*built.notes, f"The mode is {step.mode}, on {name} of {shape}; see --mode, --batch and --steps."]
+    found.notes[:0] = [*built.notes, f"The mode is {step.mode}, on {given}; --mode, --batch and --steps change it."]
     if "encoder_hidden_states" in inputs:
         found.note("Its cross-attention was given an encoder's output of as many steps as it has tokens.")
+    if step.mode == "decode" and any(isinstance(one.op, Dense) and one.op.rows > step.batch for one in found.layers):
+        found.note("transformers projects this model's whole cache at every token, which an engine does not.")
     if found.fallback_dtype:
         found.note(f"The suite is in {built.dtype}, and runs in {found.fallback_dtype} on a device without that.")
     return found

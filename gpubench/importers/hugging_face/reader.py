@@ -1,6 +1,7 @@
 """From a config.json to its steps' layers, or to an error that names the key at fault."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from gpubench.suite import limits
 from gpubench.text import read_text
 
 Table = dict[str, Any]
+_LONGEST_SEARCH_S = 20  # for the key at fault, after which the error goes without it
 _NAMING = ("model_type", "architectures", "auto_map")  # without which it would be another model
 
 
@@ -50,7 +52,10 @@ def _key_at_fault(table: Table, message: str, read: Callable[[Table], object]) -
     """transformers' errors seldom say. It is the key without which the model can be read."""
     if "meta device" in message:  # which is no value's fault
         return None
+    deadline = time.monotonic() + _LONGEST_SEARCH_S
     for key, other in sorted(_without_each(table), key=lambda pair: pair[0].rpartition(".")[2] not in message):
+        if time.monotonic() > deadline:
+            break
         with suppress(ValueError):
             read(other)
             return key

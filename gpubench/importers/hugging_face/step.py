@@ -13,3 +13,4 @@ class Step:
     # A sequence's tokens, or in decoding the keys that the new token sees, its own included. None takes a usual length.
     length: int | None = None
     last_logits: bool = False  # a prefill works out logits for the last token only, as an engine's does
+    fills_cache: bool = False  # a prefill stores its keys and values

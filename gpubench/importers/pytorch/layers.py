@@ -150,7 +150,7 @@ MAKERS: dict[str, Callable[[AtenCall], Op]] = {
     **dict.fromkeys(("convolution", "_convolution"), _convolution),
     "embedding": _embedding,
     "cross_entropy_loss": _loss,
-    **dict.fromkeys(("matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"), _product),
+    **dict.fromkeys(("matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "vdot"), _product),
     **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool2d_with_indices", "avg_pool1d", "avg_pool2d"), _pool),
     **dict.fromkeys(("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "mean"), _global_pool),
     **dict.fromkeys(("layer_norm", "native_layer_norm", "rms_norm"), _row_norm),

@@ -36,7 +36,7 @@ def mask_of(read: RowReader, plane: tuple[int, ...], most_slabs: float = math.in
 def mask_in(tensor: Any, plane: tuple[int, ...]) -> Mask:
     """From a tensor that has values."""
     compact = tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-    if compact.is_floating_point() and not compact.amin() < _HIDDEN_BELOW:
+    if compact.is_floating_point() and not (compact < _HIDDEN_BELOW).any():
         return Mask()
     has_rows = compact.ndim > 1 and compact.shape[-2] > 1
     return mask_of(lambda rows: compact[..., rows, :] if has_rows else compact, plane)

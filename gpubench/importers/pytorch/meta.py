@@ -100,7 +100,7 @@ class _Recipes(TorchDispatchMode):
         """Most meta kernels are slow Python, and a model's blocks repeat their calls, so results' layouts are kept."""
         if call.name == "_grouped_mm":
             return _grouped_result(call["self"], call["mat2"], call["offs"])
-        if not (_is_repeatable(call.function) and call.inputs and call.inputs[0].is_meta):
+        if not (_is_repeatable(call.function) and call.inputs and all(one.is_meta for one in call.inputs)):
             return call.function(*call.args, **call.kwargs)
         given = with_each((call.args, tuple(call.kwargs.items())), torch.Tensor, _layout)
         key = call.function, torch.get_default_dtype(), with_each(given, float, repr)  # 1.0 is not 1

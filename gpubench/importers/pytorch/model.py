@@ -71,7 +71,7 @@ def explaining(doing: str) -> Iterator[None]:
             raise ValueError(f"it calls {operator}, whose work cannot be traced; use plain operators there") from None
         cause = " ".join(str(error).split())[:400]
         if "meta tensor" in cause.lower() or "data-independent" in cause:
-            cause += " (what it runs depends on values that the meta device lacks; build it on the CPU)"
+            cause += " (what it runs depends on values that the meta device lacks; build it on the CPU, in a function)"
         raise ValueError(f"{doing} raised {type(error).__name__}: {cause}") from None
 
 

@@ -16,14 +16,17 @@ from gpubench.importers.pytorch.masks import mask_in
 from gpubench.importers.pytorch.meta import MetaDevice
 
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_ATTENTION_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 _KINDS = {
     **dict.fromkeys(("clone", "_to_copy", "copy"), "copy"),
     **dict.fromkeys(("where", "masked_fill"), "where"),
     **dict.fromkeys(("clamp", "hardtanh", "maximum"), "clip"),
     **dict.fromkeys(("max", "amax"), "max"),
-    **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"), "shape"),
+    **dict.fromkeys(_EMPTY, "shape"),
     **{name: name for name in (*ARITHMETIC, "cat", "dropout", "isnan", "topk") if name != "mean"},
     "scaled_dot_product_attention": "attention",
+    **{f"_scaled_dot_product_{kernel}": "attention" for kernel in _ATTENTION_KERNELS},
     "_grouped_mm": "grouped",
 }
 # The operators that the graph wants as one call, though PyTorch may run them as several.
@@ -75,7 +78,8 @@ class Recording:
             self._classify(node, call)
         for tensor in call.outputs[1:]:
             sources = inputs if call.is_view else [output]
-            self._append("view" if call.is_view else "shape", call.name, sources, self._output(tensor, sources, True))
+            other = self._output(tensor, sources, call.is_view)
+            self._append("view" if call.is_view else "shape", call.name, sources, other)
         return node
 
     def add_unknown(self, what: str) -> Node:
@@ -123,7 +127,7 @@ class Recording:
             return False
         read = (one for one in call.inputs if one.numel() and not any(one is other for other in call.outputs))
         writes = (self._writes.get(memory_of(tensor)) for tensor in read)
-        return any(write and write.producer.kind == "shape" for write in writes)
+        return any(write and write.producer.label in _EMPTY for write in writes)
 
     def _classify(self, node: Node, call: Call) -> None:
         dims = call.arguments.get("dim")
@@ -167,11 +171,8 @@ class Recording:
 
     def _mask_reader(self, node: Node, call: Call) -> MaskReader | None:
         """A mask is read where it has been applied, so it does not matter how, nor which way round it was written."""
-        if node.kind == "attention" and call["is_causal"]:
-            # It lines the first query up with the first key, so later keys are never seen.
-            return lambda plane: Mask(True, keys=plane[0]) if plane[0] <= plane[1] else Mask(is_exact=False)
-        if node.kind == "attention" and call["attn_mask"] is not None:
-            return self._reader(call["attn_mask"], (call["query"].shape[-2], call["key"].shape[-2]))
+        if node.kind == "attention":
+            return self._attention_mask(call)
         scores = call.outputs[0]
         if scores.ndim < 2 or not scores.is_floating_point() or scores.layout != torch.strided:
             return None
@@ -180,6 +181,15 @@ class Recording:
         if call.name == "baddbmm" or node.kind in ("add", "sub", "where"):
             return self._reader(call["self"] if call.name == "baddbmm" else scores, tuple(scores.shape[-2:]))
         return None
+
+    def _attention_mask(self, call: Call) -> MaskReader | None:
+        queries, keys = call["query"].shape[-2], call["key"].shape[-2]
+        if not call["is_causal"]:
+            given = call.arguments.get("attn_mask", call.arguments.get("attn_bias"))
+            return None if given is None else self._reader(given, (queries, keys))
+        # All but the GPU's flash kernel line the first query up with the first key, so later keys are never seen.
+        seen = keys if call.name.endswith("flash_attention") else queries
+        return lambda plane: Mask(True, keys=seen) if queries <= keys else Mask(is_exact=False)
 
     def _reader(self, tensor: Any, own_plane: tuple[int, ...]) -> MaskReader:
         """Real values are read now, while they exist. Those on the meta device wait until they are wanted."""
