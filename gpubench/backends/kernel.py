@@ -87,6 +87,7 @@ class Kernel(ABC):
     dtypes: ClassVar[tuple[str, ...]] = ("float32",)
     weight_formats: ClassVar[tuple[str, ...]] = ()  # of the quantised weights that it can read
     origin: ClassVar[Origin] = Origin.PLUGIN
+    extras: ClassVar[tuple[str, ...]] = ()  # the op's optional fields that it implements, such as attention's `page`
     # Short ways to give its `buffer_layout` and its `rounding`.
     batch_last: ClassVar[bool] = False
     rounds_sums: ClassVar[bool] = False
@@ -150,6 +151,8 @@ class Kernel(ABC):
             return f"this backend has no kernel for {weights} weights; {others} one"
         if weights and case.precision.scaled:
             return f"with {weights} weights the dtype is that of the activations, which {case.dtype} cannot be"
+        if lacking := self.lacks():
+            return lacking
         if case.precision.scaled and not case.scales:
             return f"{case.dtype} is defined only for dense and matmul, with no sparse operand"
         if case.dtype not in self.dtypes:
@@ -158,6 +161,14 @@ class Kernel(ABC):
         if case.precision.scaled and self.device.kind == "cuda" and self.device.sm < 89:
             return f"{case.dtype} needs sm_89 or later; this GPU is {self.device.architecture}"
         return None
+
+    def lacks(self) -> str | None:
+        """Which of the op's `extras` it does not implement, as a reason not to run."""
+        if not (missing := " or ".join(name for name in self.case.op.extras if name not in self.extras)):
+            return None
+        if self.origin is Origin.PLUGIN:
+            return f"this kernel does not list {missing} among its extras"
+        return f"this backend has no kernel for {self.case.op.name} with {missing}"
 
     def space(self) -> dict[str, list[int]]:
         """The values that the tuner may give each tile parameter."""

@@ -9,6 +9,7 @@ from importlib import import_module
 from gpubench.ops.activation import Activation
 from gpubench.ops.arithmetic import Add, Multiply
 from gpubench.ops.attention import Attention
+from gpubench.ops.cache_write import CacheWrite
 from gpubench.ops.case import Case
 from gpubench.ops.conv import Conv
 from gpubench.ops.conv_transpose import ConvTranspose
@@ -38,7 +39,8 @@ OPS: dict[str, type[Op]] = {
 
 __all__ = [
     "DTYPES", "OPS", "PASSES",
-    "PLAIN_DTYPES", "PRECISIONS", "Activation", "Add", "Arrays", "Attention", "AvgPool", "BatchNorm", "Case",
+    "PLAIN_DTYPES", "PRECISIONS", "Activation", "Add", "Arrays", "Attention", "AvgPool", "BatchNorm",
+    "CacheWrite", "Case",
     "Conv", "ConvTranspose", "Ctc", "DType", "Dense", "Embedding", "GroupNorm", "Gru", "Image", "Input", "LayerNorm",
     "Lrn", "Lstm", "Matmul", "MaxPool", "Moe", "Multiply", "Norm", "Op", "Pool", "Precision", "Recurrent", "RmsNorm",
     "Rnn",

@@ -70,6 +70,7 @@ class Case:
             * self.itemsize(tensor, written)
             for written, side in ((False, self.inputs), (True, self.outputs))
             for name, tensor in side.items()
+            if written or not tensor.only_stored_to
         )
 
     @property

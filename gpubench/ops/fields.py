@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def whole(value: Any) -> Any:
@@ -28,6 +28,8 @@ Count = Annotated[int, Field(strict=True, ge=1, lt=2**31), BeforeValidator(whole
 CountOrZero = Annotated[int, Field(strict=True, ge=0, lt=2**31), BeforeValidator(whole)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_real)]
 Switch = Annotated[bool, Field(strict=True), BeforeValidator(_truth)]
+# A switch that is None when it is off, so that it stays out of the keys of cases that do not use it.
+Option = Annotated[Switch | None, AfterValidator(lambda is_on: is_on or None)]
 
 
 class Fields(BaseModel):

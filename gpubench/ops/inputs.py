@@ -55,7 +55,7 @@ def _form(lengths: Any) -> str | None:
     return "<span>" if isinstance(lengths, dict | Span) else "<list>" if isinstance(lengths, list | tuple) else None
 
 
-_Lengths = Annotated[
+Lengths = Annotated[
     Annotated[tuple[Count, ...], Tag("<list>")] | Annotated[Span, Tag("<span>")],
     Discriminator(_form, custom_error_type="form", custom_error_message="expected a list, or { min = 5, max = 50 }"),
 ]
@@ -67,7 +67,7 @@ class Sequences(Fields):
     steps: Count
     features: Count | None = None
     vocabulary: Count | None = None
-    lengths: _Lengths | None = None
+    lengths: Lengths | None = None
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:

@@ -9,8 +9,8 @@ from typing import Annotated, ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from gpubench.ops.fields import Count, Real, Switch
-from gpubench.ops.hard import HardData, scaled
+from gpubench.ops.fields import Count, Option, Real, Switch
+from gpubench.ops.hard import HardData, draws, scaled
 from gpubench.ops.inputs import Image, Sequences, Vector
 from gpubench.ops.op import Arrays, Tensor
 from gpubench.ops.precision import Precision
@@ -219,11 +219,68 @@ class Norm(Shaped):
 
 class _OverFeatures(Norm):
     input: Vector | Sequences
+    residual: Option = None  # it normalises x + residual, and writes that sum too
 
     @property
     def grouping(self) -> Grouping:
         x = tensor_of(self.input, self.batch)
         return Grouping(x.shape, (len(x.shape) - 1,), (len(x.shape) - 1,), x.axes[:-1])
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("residual",) if self.residual else ()
+
+    @property
+    def forward_only(self) -> str | None:
+        return "residual" if self.residual else None
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = super().tensors()
+        return tensors | dict.fromkeys(("residual", "sum") if self.residual else (), tensors["x"])
+
+    def reads(self, pass_: str) -> tuple[str, ...]:
+        x, *others = super().reads(pass_)
+        return (x, *self.extras, *others)
+
+    def writes(self, pass_: str) -> tuple[str, ...]:
+        first, *others = super().writes(pass_)
+        return (first, *["sum"] * bool(self.residual), *others)
+
+    def flops(self, pass_: str) -> int:
+        return super().flops(pass_) + self.elements * bool(self.residual)
+
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        sets = super().hard_data(pass_, precision)
+        return [replace(one, change=partial(_in_two_terms, one)) for one in sets] if self.residual else sets
+
+    @property
+    def _plain(self) -> Self:
+        return self.model_copy(update={"residual": None})
+
+    def reference(self, pass_: str, inputs: Arrays) -> Arrays:
+        if not self.residual:
+            return super().reference(pass_, inputs)
+        total = inputs["x"] + inputs["residual"]
+        return self._plain.reference(pass_, inputs | {"x": total}) | {"sum": total}
+
+    def magnitude(self, pass_: str, inputs: Arrays) -> Arrays:
+        if not self.residual:
+            return super().magnitude(pass_, inputs)
+        total = inputs["x"] + inputs["residual"]
+        return self._plain.magnitude(pass_, inputs | {"x": total}) | {"sum": np.abs(total)}
+
+    def alternatives(self, pass_: str, inputs: Arrays, outputs: Arrays, expected: Arrays) -> Arrays:
+        """Some engines normalise the sum as they store it, rounded, and others the exact one."""
+        if not self.residual:
+            return {}
+        return self._plain.reference(pass_, inputs | {"x": outputs["sum"].astype(float)})
+
+
+def _in_two_terms(hard: HardData, inputs: Arrays) -> Arrays:
+    """What the set makes of x becomes the sum, of which x is a quarter or three."""
+    changed = hard.change(inputs)
+    share = np.where(draws(inputs["x"].shape, 2), np.float32(0.25), np.float32(0.75))
+    return changed | {"x": changed["x"] * share, "residual": changed["x"] * (1 - share)}
 
 
 class LayerNorm(_OverFeatures):

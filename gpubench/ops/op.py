@@ -46,6 +46,7 @@ class Tensor:
     source: Literal["layer", "rectified"] = "layer"
     # A table of which the reference only picks rows, and so gets as it is stored, and not in its own precision.
     looked_up: bool = False
+    only_stored_to: bool = False  # it is updated in place, and none of its old values is read
     axes: tuple[str, ...] = ()  # a name for each, which a plugin's op may leave out
     # Its elements are bytes in this format, which the host and the reference get as uint8. `limit` is for their values.
     code: Code | None = None
@@ -169,6 +170,11 @@ class Op(Fields, ABC):
     def describe(self) -> dict[str, Any]:
         """Every field that has a value."""
         return self.model_dump(mode="json", exclude_none=True)
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """The optional fields that make it more than the plain op. Only a kernel that lists them all may run it."""
+        return ()
 
     def with_batch(self, batch: int) -> Self:
         resized = {"input": self.sequences.for_batch(batch)} if self.sequences else {}

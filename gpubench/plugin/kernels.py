@@ -47,6 +47,8 @@ def _add(maker: KernelMaker, name: str, op: str, backend: str, passes: Sequence[
 def register(kind: type[Kernel], op: str, *, backend: str, passes: Sequence[str] | None = None) -> None:
     """Adds a Kernel subclass, which runs beside the backend's own under its `name`."""
     require("dtype", kind.dtypes, PRECISIONS)
+    if op in OPS:
+        require(f"field of {op}", kind.extras, OPS[op].model_fields)
     _add(kind, kind.name, op, backend, passes)
 
 
@@ -80,11 +82,13 @@ def kernel(
     rounds_sums: bool = False,
     constant: Sequence[str] = (),
     layout: Sequence[str] = (),
+    extras: Sequence[str] = (),
 ) -> Callable[[Binder], Binder]:
     """Decorates `bind(case, tile, buffers)`, which returns `launch(stream)`.
 
     The first value of each parameter in `space` is its default. `sources` are other files whose editing should
-    cause new trials, relative to the plugin. `layout` names the buffers' axes, slowest first.
+    cause new trials, relative to the plugin. `layout` names the buffers' axes, slowest first. `extras` are the op's
+    optional fields that it implements, such as attention's `page`.
     """
     values, order = _space(space), Layout(tuple(dict.fromkeys(_names(layout))))
 
@@ -117,6 +121,7 @@ def kernel(
 
         Registered.name, Registered.dtypes = own_name, _names(dtypes)
         Registered.inexact, Registered.rounds_sums, Registered.constant = inexact, rounds_sums, _names(constant)
+        Registered.extras = _names(extras)
         register(Registered, op, backend=backend, passes=passes)
         if not _takes(bind, 3):
             raise TypeError(f"write {_BIND_FORM.format(own_name)}. A function of tensors takes @plugin.torch_kernel")

@@ -179,8 +179,7 @@ class Entry:
         """What a model has to keep on the device for one such layer and pass, at the least."""
         case, op = self.case, self.case.op
         holds_weights = case.pass_ != "gradient" and not self.tied
-        has_cache = isinstance(op, Attention) and case.pass_ == "forward" and op.key_count > op.steps
-        cached = sum(case.inputs[name].size for name in "kv") if has_cache else 0
+        cached = op.cached_elements if isinstance(op, Attention) and case.pass_ == "forward" else 0
         itemsize = case.precision.operands.itemsize
         return {"weight_bytes": holds_weights * case.weight_bytes, "cache_bytes": cached * itemsize}
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gpubench.errors import blaming
+from gpubench.ops import CacheWrite
 from gpubench.suite import limits
 from gpubench.suite.model import Entry, Suite
 
@@ -62,6 +63,8 @@ def _require_batches(entries: list[Entry]) -> None:
         raise ValueError(f"the layers are not a chain: {alone.layer} is a {alone.case.op.name}, which stands alone")
     if spread := next((entry for entry in entries if entry.case.op.spans_devices), None):
         raise ValueError(f"the layers are not a chain: {spread.layer} needs the inputs of other ranks")
+    if store := next((entry for entry in entries if isinstance(entry.case.op, CacheWrite)), None):
+        raise ValueError(f"the layers are not a chain: {store.layer} writes to a cache, and feeds no layer")
 
 
 def _chain(entries: list[Entry]) -> OrderedCases:

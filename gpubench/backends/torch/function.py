@@ -2,14 +2,14 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 
 from gpubench.backends import Tile
-from gpubench.backends.kernel import Declined
+from gpubench.backends.kernel import Declined, Origin
 from gpubench.backends.torch.autograd import graph_of
 from gpubench.backends.torch.compiled import configure_compiler
 from gpubench.backends.torch.vendor import PassFunction, Tensors, TorchKernel
@@ -17,6 +17,8 @@ from gpubench.ops import Tensor
 
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _ANY_NUMBER = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+# Extras that a function can tell from a tensor, without their field.
+_SHOWN_BY = {"page": ("table",), "value_size": ("v",)}
 
 
 class FunctionKernel(TorchKernel):
@@ -57,6 +59,22 @@ class FunctionKernel(TorchKernel):
             return f"autograd cannot give {' and '.join(self.outputs)} from {', '.join(self.inputs)}"
         return super().unsupported()
 
+    def lacks(self) -> str | None:
+        """A user's function implements an extra if it has a parameter for it, or takes the whole op."""
+        if self.origin is not Origin.PLUGIN:
+            return super().lacks()
+        function, extras = type(self).function, self.case.op.extras
+        if not extras or self.takes_op:
+            return None
+        taken = () if inspect.isbuiltin(function) else self._parameters
+        missing = [name for name in extras if not {"op", name, *_SHOWN_BY.get(name, ())} & {*taken}]
+        return f"the function has no parameter called {' or '.join(missing)}, and none called op" if missing else None
+
+    @property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        function = type(self).function
+        return inspect.signature(getattr(function, "forward", function)).parameters
+
     @property
     def prepares(self) -> bool:
         return self.case.pass_ != "forward"
@@ -91,7 +109,7 @@ class FunctionKernel(TorchKernel):
             return lambda: function(op, **operands)
         if inspect.isbuiltin(function):
             return lambda: function(*operands.values())
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters
+        parameters = self._parameters
         offered = vars(op) | {"op": op} | tile | operands
         unclaimed = [tensor for name, tensor in operands.items() if name not in parameters]
         in_order, by_name = list[Any](), dict[str, Any]()
