@@ -15,6 +15,21 @@ def _window(shape: Mapping[str, Any]) -> str:
     return "x".join(map(str, shape["kernel"])) + stride
 
 
+def _heads(shape: Mapping[str, Any], features: Any, where: str) -> list[str]:
+    heads = f"{shape['heads']}/{shape['kv_heads']}" if shape.get("kv_heads") else shape["heads"]
+    size, lengths = features // shape["heads"], shape.get("key_lengths")
+    values = f"\u2192{shape['value_size']}" if shape.get("value_size", size) != size else ""
+    ends = sorted({*(lengths.values() if isinstance(lengths, Mapping) else lengths or [shape.get("keys")])})
+    keys = f"{ends[0]}-{ends[-1]}" if len(ends) > 1 else ends[0]
+    return [
+        f"{heads} heads of {size}{values}",
+        f"{where}x{keys}" if keys else where,
+        "latent" if shape.get("shared_values") else "",
+        *(f"{word} {shape[name]:g}" for name, word in (("page", "page"), ("softcap", "cap")) if shape.get(name)),
+        "sinks" if shape.get("sinks") else "",
+    ]
+
+
 def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
     if op == "matmul":
         return [*[f"{shape['count']} of"] * (shape.get("count", 1) > 1), *(f"{name}={shape[name]}" for name in "mnk")]
@@ -22,10 +37,8 @@ def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
     features = next((source[name] for name in ("channels", "features", "vocabulary") if source.get(name)), "")
     steps = f"@{source['steps']}" if "steps" in source else ""
     where = f"@{source['height']}x{source['width']}" if "height" in source else steps
-    if op == "attention":
-        heads = f"{shape['heads']}/{shape['kv_heads']}" if shape.get("kv_heads") else shape["heads"]
-        keys = f"x{shape['keys']}" if shape.get("keys") else ""
-        return [f"{heads} heads of {features // shape['heads']}", where + keys]
+    if op in ("attention", "cache_write"):
+        return _heads(shape, features, where)
     if op == "moe":
         skew = f"skew {shape['skew']:g}" if shape.get("skew") else ""
         return [f"{shape['active']} of {shape['experts']} experts", f"{features}\u2192{shape['units']}", where, skew]
@@ -35,6 +48,7 @@ def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
     grouping = "" if groups == 1 else "depthwise" if groups == features and outputs else f"{groups} groups"
     given = {name: shape[name] for name in _NAMED if shape.get(name, "forward") != "forward"}
     named = [f"{name}={value}" if isinstance(value, int) else value for name, value in given.items()]
+    named += ["with residual"] * (shape.get("residual") is True)
     sizes = f"{features}\u2192{outputs}" if outputs else str(features)
     return [_window(shape) if "kernel" in shape else "", sizes, where, grouping, *named]
 
