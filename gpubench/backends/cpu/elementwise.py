@@ -17,7 +17,7 @@ _RELU, _RELU6, _GELU, _GELU_TANH, _SILU, _SIGMOID, _TANH, _HARDSWISH = range(len
 
 
 @inline
-def _value_and_slope(kind: int, x: Any) -> tuple[Any, Any]:
+def value_and_slope(kind: int, x: Any) -> tuple[Any, Any]:
     zero, one = splat(0), splat(1)
     if kind <= _RELU6:
         top = splat(6) if kind == _RELU6 else splat(3e38)
@@ -43,7 +43,7 @@ def _activate_pairs(kind: int, x: Any, out: Any, first: int, end: int) -> int:
     """Activates two vectors at a time, so that their long chains of steps overlap, and gives where it stopped."""
     end -= (end - first) % (2 * LANES)
     for at in range(first, end, 2 * LANES):
-        one, other = _value_and_slope(kind, load(x, at))[0], _value_and_slope(kind, load(x, at + LANES))[0]
+        one, other = value_and_slope(kind, load(x, at))[0], _value_and_slope(kind, load(x, at + LANES))[0]
         store(out, at, one)
         store(out, at + LANES, other)
     return end
@@ -56,7 +56,7 @@ def _activate(s: Any, number: int, thread: int) -> None:
     if kind == _GELU and not gated:
         first = _activate_pairs(_GELU, x, out, first, end)
     for at in range(first, end, LANES):
-        value, _ = _value_and_slope(kind, load_some(x, at, size - at))
+        value, _ = value_and_slope(kind, load_some(x, at, size - at))
         store_some(out, at, value * load_some(x, size + at, size - at) if gated else value, size - at)
 
 
@@ -64,7 +64,7 @@ def _activate(s: Any, number: int, thread: int) -> None:
 def _activation_gradient(s: Any, number: int, thread: int) -> None:
     kind, gated, size, x, dy, out = s.kind, s.gated, s.size, floats(s.x), floats(s.dy), floats(s.out)
     for at in range(number * s.block, min((number + 1) * s.block, size), LANES):
-        value, slope = _value_and_slope(kind, load_some(x, at, size - at))
+        value, slope = value_and_slope(kind, load_some(x, at, size - at))
         arriving = load_some(dy, at, size - at)
         if gated:
             store_some(out, size + at, arriving * value, size - at)

@@ -54,7 +54,7 @@ _SETTINGS = record_type(
     wide_at=_STRIDES,
     out_at=_STRIDES,
 )
-_LINES = 3  # of the wide operand that are read together along the depth
+LINES = 3  # of the wide operand that are read together along the depth
 _STREAMS = 8  # steps of depth that are read together across it
 
 
@@ -69,13 +69,13 @@ def _pack_thin(s: Any, number: int, thread: int) -> None:
 
 @intrinsic(prefer_literal=True)
 def _dots(typing: Any, rows: Any, pointers: Any, counts: Any) -> Any:
-    """Adds `rows` by _LINES dot products, a vector of partial sums each, and prefetches the next _LINES lines."""
+    """Adds `rows` by LINES dot products, a vector of partial sums each, and prefetches the next LINES lines."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         keep_vectors_whole(builder)
         thin, out, *lines = cgutils.unpack_tuple(builder, args[1])
         depth, pitch, ahead = cgutils.unpack_tuple(builder, args[2])
-        places = [INT64(number * LANES) for number in range(rows.literal_value * _LINES)]
+        places = [INT64(number * LANES) for number in range(rows.literal_value * LINES)]
         sums = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in places]
         with cgutils.for_range_slice(builder, INT64(0), depth, INT64(LANES)) as (k, _):
             vectors = [emit_load(builder, line, k) for line in lines]
@@ -83,7 +83,7 @@ def _dots(typing: Any, rows: Any, pointers: Any, counts: Any) -> Any:
                 emit_prefetch(builder, line, builder.add(k, ahead), locality=2)
             for row in range(rows.literal_value):
                 factor = emit_load(builder, thin, builder.add(k, builder.mul(pitch, INT64(row))))
-                for vector, own in zip(vectors, sums[row * _LINES :], strict=False):
+                for vector, own in zip(vectors, sums[row * LINES :], strict=False):
                     builder.store(emit_math(builder, "fmuladd", factor, vector, builder.load(own)), own)
         for at, own in zip(places, sums, strict=True):
             emit_store(builder, out, at, builder.fadd(emit_load(builder, out, at), builder.load(own)))
@@ -99,17 +99,16 @@ def _write(s: Any, problem: int, row: int, index: int, value: Any) -> None:
 
 
 @jit
-def _dot_lines(s: Any, thin: Any, wide: Any, lines: int, start: int, steps: int, sums: Any) -> None:
-    step, row = s.wide_at.index, 0
-    first = advanced(wide, start)
-    second, third = advanced(first, min(1, lines - 1) * step), advanced(first, (lines - 1) * step)
-    while row < s.few:
-        at = advanced(thin, row * s.pitch + start), advanced(sums, row * _LINES * LANES), first, second, third
-        counts = steps, s.pitch, _LINES * step
-        if s.few - row >= 4:
+def dot_lines(thin: Any, few: int, pitch: int, wide: Any, lines: int, step: int, steps: int, sums: Any) -> None:
+    """Adds whole vectors of terms to sums[row][LINES][LANES], for `few` rows of `thin` and up to LINES of `wide`."""
+    second, third, row = advanced(wide, min(1, lines - 1) * step), advanced(wide, (lines - 1) * step), 0
+    while row < few:
+        at = advanced(thin, row * pitch), advanced(sums, row * LINES * LANES), wide, second, third
+        counts = steps, pitch, LINES * step
+        if few - row >= 4:
             _dots(4, at, counts)
             row += 4
-        elif s.few - row >= 2:
+        elif few - row >= 2:
             _dots(2, at, counts)
             row += 2
         else:
@@ -123,15 +122,16 @@ def _along_depth(s: Any, number: int, thread: int) -> None:
     count, whole = min(s.block, s.many - first), s.depth // LANES * LANES
     thin, sums = advanced(floats(s.packed), problem * s.few * s.pitch), floats(s.scratch + thread * s.scratch_bytes)
     wide = advanced(floats(s.wide), problem * s.wide_at.problem + first * s.wide_at.index)
-    for vector in range((count + _LINES) * s.few):
+    for vector in range((count + LINES) * s.few):
         store(sums, vector * LANES, splat(0))
     for start in range(0, whole, s.block_depth):
-        for line in range(0, count, _LINES):
+        for line in range(0, count, LINES):
             own, steps = advanced(sums, line * s.few * LANES), min(s.block_depth, whole - start)
-            _dot_lines(s, thin, advanced(wide, line * s.wide_at.index), min(_LINES, count - line), start, steps, own)
+            lines = advanced(wide, line * s.wide_at.index + start), min(LINES, count - line), s.wide_at.index
+            dot_lines(advanced(thin, start), s.few, s.pitch, *lines, steps, own)
     for line in range(count):
         for row in range(s.few):
-            value = total(load(sums, ((line // _LINES * s.few + row) * _LINES + line % _LINES) * LANES))
+            value = total(load(sums, ((line // LINES * s.few + row) * LINES + line % LINES) * LANES))
             for k in range(whole, s.depth):
                 value += thin[row * s.pitch + k] * wide[line * s.wide_at.index + k]
             _write(s, problem, row, first + line, value)
@@ -192,7 +192,7 @@ class ThinKernel(CpuKernel):
         return self.case
 
     def _scratch_bytes(self, tile: Tile) -> int:
-        each = (tile["z"] + _LINES) * LANES if self.shape.along_depth else tile["z"] + 3 * LANES
+        each = (tile["z"] + LINES) * LANES if self.shape.along_depth else tile["z"] + 3 * LANES
         return int(round_up(4 * self.shape.few * each, 4096))
 
     def _areas(self, tile: Tile) -> dict[str, int]:
