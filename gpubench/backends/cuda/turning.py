@@ -37,7 +37,7 @@ class Turning:
     @classmethod
     def of(cls, case: Case, widest: int) -> "Turning":
         op, plain = case.op, lower(case.op, case.pass_)
-        if isinstance(op, Dense) and case.scales:  # fp8 keeps PyTorch's layout
+        if isinstance(op, Dense) and (case.scales or op.weights):  # these keep PyTorch's layout
             return cls(lower_batch_first(op, case.pass_), [], {}, 0)
         if not isinstance(op, Conv | Dense):
             return cls(plain, [], {}, 0)

@@ -32,12 +32,15 @@ TYPES = {
     "bfloat16": "bf16",
     "float8_e4m3": "fp8e4nv",
     "float8_e5m2": "fp8e5",
+    "int8": "i8",
+    "uint8": "u8",
 }
 # The module of each program. A program takes pointers, and last its constants as C.
 _MODULES = {
     "product": "gathered",
     "matrices": "described",
     "masked_rows": "masked_rows",
+    **dict.fromkeys(("packed_product", "quantise_rows"), "packed"),
     **dict.fromkeys(("attention", "attention_merge", "attention_queries", "attention_keys"), "flash"),
 }
 

@@ -17,6 +17,7 @@ from gpubench.backends.tiles import Each
 from gpubench.backends.triton import BACKEND
 from gpubench.backends.triton.compiler import SCRATCH_BYTES, Specialised, TritonKernel
 from gpubench.backends.triton.constants import Frozen, frozen
+from gpubench.backends.triton.quantised import TritonQuantised
 from gpubench.devices import DeviceInfo
 from gpubench.ops import DTYPES, Case, Dense
 
@@ -223,6 +224,8 @@ class _Lacking(Kernel):
 
 
 def _product(case: Case, device: DeviceInfo) -> Kernel:
+    if case.op.weight_format:
+        return TritonQuantised(case, device)
     return (TritonProduct if form(case) in ("product", "thin") else _Lacking)(case, device)
 
 
