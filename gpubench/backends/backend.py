@@ -25,6 +25,8 @@ class Backend:
     is_baseline: bool = False  # the library that the others' times are set against
     # For one that is not a default: the GPUs, from this sm on, whose runs it joins wherever it is installed.
     joins_from_sm: int | None = None
+    # On the earlier GPUs from this sm on, it is a reserve: it runs only the cases that no default backend has.
+    fills_in_from_sm: int | None = None
     extra: str | None = None  # that installs it; by default the CUDA extra that suits the driver
     packages: tuple[str, ...] = ()  # whose versions its times depend on, besides the device's toolchain
     dtypes: tuple[str, ...] = tuple(PRECISIONS)  # beyond which it has no kernel
@@ -39,6 +41,9 @@ class Backend:
     @property
     def is_installed(self) -> bool:
         return all(map(find_spec, self.packages))
+
+    def could_fill_in(self, device: DeviceInfo) -> bool:
+        return self.fills_in_from_sm is not None and device.kind == "cuda" and device.sm >= self.fills_in_from_sm
 
     def joins(self, device: DeviceInfo) -> bool:
         """Whether it runs on a device unasked, though it is no default, and so only where it has a kernel."""

@@ -130,6 +130,10 @@ class Kernel(ABC):
         """For a vendor's algorithm that is known to lose precision: the float32 rounding errors that it adds."""
         return 0.0
 
+    def notes(self) -> list[str]:
+        """What the report should say of how it works, such as what stands in for a kernel that a library lacks."""
+        return []
+
     def flags(self) -> list[str]:
         """What a reader of its time should know."""
         return []

@@ -16,6 +16,7 @@ from gpubench.results.destination import Content, require_room
 from gpubench.results.roofline import VENDOR
 from gpubench.runner.checked import CheckedRun, dump_paths
 from gpubench.runner.context import Context
+from gpubench.runner.coverage import covering
 from gpubench.runner.earlier import EarlierTiles
 from gpubench.runner.images import load_images
 from gpubench.runner.options import Options, Place
@@ -137,7 +138,8 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
         require_room(Path(options.out), Content.RESULT if timed else Content.CHECKS, options.force)
     with Supervisor(opening_of(options, timed), options.timeout, warn) as worker:
         hello = worker.hello()
-        jobs, effort = jobs_of(entries, hello, options), options.effort(hello.device.kind, suite.trials)
+        jobs = covering(jobs_of(entries, hello, options), worker, options, warn)
+        hello, effort = hello.using({job.backend for _, job in jobs}), options.effort(hello.device.kind, suite.trials)
         for dtype in {entry.case.dtype for entry in entries if _falls_back(entry, hello.device)}:
             warn(f"This device has no kernels in {dtype}, so the suite runs in {suite.fallback_dtype}.")
         for path in dump_paths(jobs, options.checking.dump).values():

@@ -46,7 +46,7 @@ def _check_declarations(kernel: Kernel) -> None:
 
 def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
     suggested, ranges, reused = request.suggested, request.ranges, request.reused
-    if not kernel.reads_its_formats:
+    if not kernel.reads_its_formats or kernel.lacks():
         return Skipped(kernel.unsupported() or "")
     _check_declarations(kernel)
     default, space, notes = kernel.default_tile({}), kernel.space(), []
@@ -83,7 +83,7 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
         space=space | ranges,
         trial_case=kernel.trial_case(),
         narrowed=tuple(ranges),
-        notes=tuple(notes),
+        notes=(*notes, *kernel.notes()),
         fingerprint=kernel.fingerprint(),
         origin=kernel.origin,
         constant=tuple(name for name in kernel.constant if name in kernel.inputs),

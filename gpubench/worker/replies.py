@@ -1,6 +1,6 @@
 """What the worker answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ class Hello:
     device: DeviceInfo
     versions: dict[str, dict[str, Any]]  # by backend: the software that its times depend on
     kernels: dict[tuple[str, str, str], list[str]]  # by backend, op and pass
+    reserves: tuple[str, ...] = ()  # backends that are loaded only if the others lack a case. They have `versions`
 
     @cached_property
     def backends(self) -> list[str]:
@@ -29,6 +30,11 @@ class Hello:
     @property
     def software(self) -> dict[str, Any]:
         return {name: version for versions in self.versions.values() for name, version in versions.items()}
+
+    def using(self, backends: set[str]) -> "Hello":
+        """Without the versions of the reserves that are not among these."""
+        idle = set(self.reserves) - backends
+        return replace(self, versions={name: found for name, found in self.versions.items() if name not in idle})
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,12 @@ class MeasureFloors(Request[dict[str, float]]):
 
 
 @dataclass(frozen=True)
+class ListRunnable(Request[list[Job]]):
+    is_setup = True
+    jobs: tuple[Job, ...]
+
+
+@dataclass(frozen=True)
 class MakePlan(Request[Plan | Skipped]):
     is_setup = True
     job: Job

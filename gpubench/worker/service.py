@@ -74,6 +74,10 @@ class Service:
         return measure_floors(self._workbench.device, self._workbench.flush)
 
     @answer.register
+    def _runnable(self, request: ask.ListRunnable) -> list[ask.Job]:
+        return list(filter(self._workbench.can_run, request.jobs))
+
+    @answer.register
     def _plan(self, request: ask.MakePlan) -> Plan | Skipped:
         return planning.plan(self._workbench.kernel(request.job), self._workbench.device, request)
 

@@ -60,7 +60,14 @@ class Workbench:
             for name, op in OPS.items()
             for pass_ in op.all_passes()
         }
-        self.hello = Hello(info, {backend: library_versions(info, backend) for backend in backends or own}, kernels)
+        others = [name for name in every_backend() if OWN_BACKENDS in request.backends and name not in backends]
+        reserves = [name for name in others if (one := every_backend()[name]).could_fill_in(info) and one.is_installed]
+        versions = {backend: library_versions(info, backend) for backend in (*(backends or own), *reserves)}
+        self.hello = Hello(info, versions, kernels, tuple(reserves))
+
+    def can_run(self, job: Job) -> bool:
+        """Whether the backend's own kernel takes the case, given the memory."""
+        return job.case.op.name in load_backend(job.backend) and not self.kernel(job).unsupported()
 
     def kernel(self, job: Job) -> Kernel:
         kernel = kernel_for(job.backend, job.case, self.device.info, job.kernel)

@@ -34,6 +34,7 @@ def _needs_newer_driver(device: DeviceInfo) -> str | None:
 BACKEND = Backend(
     ("cuda",),
     joins_from_sm=90,
+    fills_in_from_sm=80,
     extra="triton",
     packages=("triton",),
     dtypes=tuple(name for name in PRECISIONS if name != "float32"),
