@@ -43,7 +43,7 @@ def _activate_pairs(kind: int, x: Any, out: Any, first: int, end: int) -> int:
     """Activates two vectors at a time, so that their long chains of steps overlap, and gives where it stopped."""
     end -= (end - first) % (2 * LANES)
     for at in range(first, end, 2 * LANES):
-        one, other = value_and_slope(kind, load(x, at))[0], _value_and_slope(kind, load(x, at + LANES))[0]
+        one, other = value_and_slope(kind, load(x, at))[0], value_and_slope(kind, load(x, at + LANES))[0]
         store(out, at, one)
         store(out, at + LANES, other)
     return end
