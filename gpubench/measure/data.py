@@ -63,7 +63,8 @@ def seeded(case: Case, names: Collection[str], largest_integer: int = 0, compact
 
     Real ones are float32, unless `compact` lets large weights be kept as they are stored.
     """
-    op, tensors, integers = case.op, case.op.tensors(), case.op.integers()
+    op, integers = case.op, case.op.integers()
+    tensors = {name: tensor.as_drawn for name, tensor in op.tensors().items()}
     names = [name for name in names if name in tensors]  # a scale follows from its tensor
     drawn = {
         name: noise(name, tensor, case.dtype_of(tensor), largest_integer, compact and is_kept_as_stored(case, tensor))

@@ -26,8 +26,9 @@ def _blas() -> Any:
 
 def host_bytes(case: Case) -> int:
     """Roughly the most host memory that checking a case takes, apart from a CPU's own buffers."""
-    seeded = sum(t.size * (1 if t.code else 2 if is_kept_as_stored(case, t) else 4) for t in case.inputs.values())
-    hard = [tensor.size for tensor in periods(case, [case])[1].inputs.values()]
+    drawn = [tensor.as_drawn for tensor in case.inputs.values()]
+    seeded = sum(t.size * (1 if t.code else 2 if is_kept_as_stored(case, t) else 4) for t in drawn)
+    hard = [tensor.as_drawn.size for tensor in periods(case, [case])[1].inputs.values()]
     inputs = max(seeded, 4 * sum(hard) + 8 * max(hard))  # hard data is changed and rounded in copies
     expected = sum(tensor.size * (_expected_dtype(case, name).itemsize + 4) for name, tensor in case.outputs.items())
     read_back = sum(tensor.size * (case.itemsize(tensor, written=True) + 4) for tensor in case.outputs.values())
@@ -124,7 +125,7 @@ def _split(case: Case) -> Split | None:
 
 def _sizes(case: Case, split: Split) -> tuple[int, int]:
     """The elements that all chunks share, and those of one row."""
-    sizes = {name: tensor.size for name, tensor in case.tensors.items() if not tensor.looked_up}
+    sizes = {name: tensor.as_drawn.size for name, tensor in case.tensors.items() if not tensor.looked_up}
     along = sum(size for name, size in sizes.items() if name in split.axes)
     return sum(sizes.values()) - along, along // split.length
 

@@ -38,7 +38,7 @@ def periods(case: Case, passes: Sequence[Case]) -> tuple[Case, Case]:
         return first, second
 
     # Lengths and labels stay as the op gives them.
-    fixed = {name for name, tensor in tensors.items() if tensor.role == "integers"}
+    fixed = {name for name, tensor in tensors.items() if tensor.role == "integers" and not tensor.may_repeat}
     choices = [parts(split) for split in splits if written <= split.axes.keys() and fixed.isdisjoint(split.axes)]
     return min([(case, case), *choices], key=lambda pair: pair[1].memory_bytes)
 

@@ -5,33 +5,29 @@ expert's projections is its gate. A sequence's padding is computed like any othe
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from gpubench.ops.activation import Function, value_and_slope
+from gpubench.ops import moe_data, moe_reference
+from gpubench.ops.activation import Function
 from gpubench.ops.bounds import ROUNDOFF, Bounds
+from gpubench.ops.dtypes import DTYPES
 from gpubench.ops.fields import Count, Real, Switch
+from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Sequences, Vector
 from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
+from gpubench.ops.quantised import FORMATS, FormatName, Quantised, require_storable, with_default_group
+from gpubench.ops.quantised_data import by_group
 from gpubench.ops.shaped import tensor_of
 
 _MOST_EXPERTS = 1 << 20
-_MOST_SCORES = 1 << 24  # that are drawn to choose experts. Further tokens repeat the choices
-_SPREAD = 4.0  # of w_up, at which the projections reach past every function's bends
-
-
-@lru_cache(maxsize=8)
-def seeded_choices(tokens: int, experts: int, active: int, skew: float) -> np.ndarray:
-    """[token, slot]: different experts for each token, of which the nth likeliest has a weight of n ** -skew."""
-    ranks = np.random.default_rng(experts).permutation(experts) + 1
-    noise = np.random.default_rng(0).gumbel(size=(min(tokens, _MOST_SCORES // experts), experts))
-    return np.argsort(skew * np.log(ranks) - noise, axis=1)[:, :active].astype(np.int32)
+# w_up's test values over a dense layer's, at which the projections reach past every function's bends.
+_SPREAD, _QUANTISED_SPREAD = 4.0, 8.0
+_AXES = {"up": ("expert", "projection", "feature"), "down": ("expert", "feature", "unit")}
 
 
 class Moe(Op):
@@ -48,6 +44,10 @@ class Moe(Op):
     gated: Switch = True
     bias: Switch = False
     skew: Annotated[Real, Field(ge=0)] = 0.0
+    weights: FormatName | None = None
+    group: Count | None = None
+
+    _has_a_group = model_validator(mode="before")(with_default_group)
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -55,7 +55,10 @@ class Moe(Op):
             raise ValueError(f"active: a token cannot choose {self.active} of {self.experts} experts")
         if isinstance(self.input, Vector) and self.input.nonzeros:
             raise ValueError(f"input: moe needs dense features, but gets {self.input}")
-        return self._require_features()
+        self._require_features()
+        require_storable(self.weights, self.group, self.features)
+        require_storable(self.weights, self.group, self.units, "units")
+        return self
 
     @property
     def output(self) -> Vector | Sequences:
@@ -87,38 +90,69 @@ class Moe(Op):
 
     @property
     def _choices(self) -> np.ndarray:
-        return seeded_choices(self.rows, self.experts, self.active, self.skew)
+        return moe_data.choices_of(self.rows, self.experts, self.active, self.skew)
 
     @property
-    def learnt(self) -> tuple[str, ...]:
-        return ("w_up", "w_down", *("b_up", "b_down") * self.bias)
+    def weight_shapes(self) -> dict[str, tuple[int, int, int]]:
+        return {
+            "up": (self.experts, self.projections, self.features),
+            "down": (self.experts, self.features, self.units),
+        }
+
+    @property
+    def weight_format(self) -> str | None:
+        return self.weights
+
+    @property
+    def quantised(self) -> dict[str, Quantised]:
+        """By side, "up" and "down", if the weights are."""
+        if not self.weights:
+            return {}
+        shapes = self.weight_shapes
+        return {side: Quantised.of(self.weights, self.group, f"w_{side}", shapes[side], _AXES[side]) for side in shapes}
+
+    @property
+    def quantises_activations(self) -> bool:
+        """Both x and the hidden values."""
+        return self.weights is not None and FORMATS[self.weights].quantises_activations
+
+    @property
+    def biases(self) -> tuple[str, ...]:
+        return ("b_up", "b_down") if self.bias else ()
 
     @property
     def parameters(self) -> int:
-        tensors = self.tensors()
-        return sum(tensors[name].size for name in self.learnt)
+        return sum(experts * rows * (depth + self.bias) for experts, rows, depth in self.weight_shapes.values())
+
+    def _of_a_side(self, side: str) -> dict[str, Tensor]:
+        """Its weights, any scales, and its bias."""
+        shape, axes, is_up = self.weight_shapes[side], _AXES[side], side == "up"
+        tensors = {f"w_{side}": Tensor(shape, "matrix", _SPREAD**is_up * shape[2] ** -0.5, axes=axes)}
+        if matrix := self.quantised.get(side):
+            tensors, scale = matrix.tensors(), matrix.names[-1]
+            tensors[scale] = replace(tensors[scale], limit=tensors[scale].limit * _QUANTISED_SPREAD**is_up)
+        tensors[f"b_{side}"] = Tensor(shape[:2], "bias", 1.0 if is_up else 0.25, axes=axes[:2])
+        period = moe_data.period_of(self)
+        if not period or period >= shape[1]:
+            return tensors
+        # A scale that many rows share cannot have their period, so all of an expert's rows get the same.
+        return {
+            name: replace(one, drawn=(self.experts, period if one.shape[1] == shape[1] else 1, *one.shape[2:]))
+            for name, one in tensors.items()
+        }
 
     def tensors(self) -> dict[str, Tensor]:
         x = tensor_of(self.input, self.batch)
-        slots = Tensor((*x.shape[:-1], self.active), "integers", axes=(*x.axes[:-1], "slot"))
-        up, down = (self.experts, self.projections), (self.experts, self.features)
-        up_axes, down_axes = ("expert", "projection"), ("expert", "feature")
-        return {
-            "x": x,
-            "choices": slots,
-            "shares": replace(slots, role="matrix", always_float32=True),
-            "w_up": Tensor((*up, self.features), "matrix", _SPREAD * self.features**-0.5, axes=(*up_axes, "feature")),
-            "w_down": Tensor((*down, self.units), "matrix", self.units**-0.5, axes=(*down_axes, "unit")),
-            "b_up": Tensor(up, "bias", axes=up_axes),
-            "b_down": Tensor(down, "bias", 0.25, axes=down_axes),
-            "y": x,
-        }
+        slots = Tensor((*x.shape[:-1], self.active), "integers", axes=(*x.axes[:-1], "slot"), may_repeat=True)
+        routing = {"choices": slots, "shares": replace(slots, role="matrix", always_float32=True)}
+        return {"x": x, **routing, **self._of_a_side("up"), **self._of_a_side("down"), "y": x}
 
     def reads(self, pass_: str) -> tuple[str, ...]:
-        return ("x", "choices", "shares", *self.learnt)
+        scales = (name for matrix in self.quantised.values() for name in matrix.names[1:])
+        return ("x", "choices", "shares", "w_up", "w_down", *scales, *self.biases)
 
     def read_share(self, pass_: str, name: str) -> float | None:
-        return self.chosen / self.experts if name in self.learnt else None
+        return self.chosen / self.experts if name.startswith(("w_", "b_")) else None
 
     def flops(self, pass_: str) -> int:
         return 2 * self.pairs * self.features * (self.projections + self.units)
@@ -131,10 +165,15 @@ class Moe(Op):
 
     def realistic(self, name: str, noise: np.ndarray) -> np.ndarray:
         """A token's shares are positive and unequal, and add up to 1."""
+        if name == "x" and self.quantises_activations:
+            return by_group(self.quantised["up"], noise, np.array([1, 0.5]))  # so a neighbour's scale is a wrong one
         if name != "shares":
             return noise
         scores = np.abs(noise) + np.float32(0.25)
         return np.asarray(scores / scores.sum(-1, keepdims=True))
+
+    def quantisable(self, inputs: Arrays) -> Arrays:
+        return {"x": self.quantised["up"].quantisable(inputs["x"])} if self.weights else {}
 
     @property
     def magnitude_sees_the_layer(self) -> bool:
@@ -147,54 +186,28 @@ class Moe(Op):
         return self.with_steps(length) if axis == "step" else self.with_batch(length)
 
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
-        """Every kernel rounds the hidden values to its operands' format. A library rounds each step's result too."""
+        """Every kernel rounds the hidden values to its operands' format. A library rounds each step's result too.
+
+        No data makes the hidden values exact in e4m3, so with fp8 weights that one rounding is allowed for.
+        """
+        if self.quantises_activations:
+            return Bounds(3 * DTYPES["float8_e4m3"].roundoff)
         terms = self.terms(pass_)
         in_sums = ROUNDOFF * (32 + roundings + 4 * math.sqrt(terms) + precision.truncates * terms / 2)
         if not inexact:
-            return Bounds(in_sums + 2 * precision.operand_roundoff)
+            return Bounds(in_sums + (3 if self.weights else 2) * precision.operand_roundoff)
         return Bounds(16 * in_sums + 4 * max(1, math.sqrt(self.active / 8)) * precision.operand_roundoff)
 
-    def _routed(self, inputs: Arrays) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each chosen expert, with its tokens and a column of their shares."""
-        choices, shares = inputs["choices"].reshape(-1), inputs["shares"].reshape(-1, 1)
-        order = np.argsort(choices, kind="stable")
-        experts, starts = np.unique(choices[order], return_index=True)
-        for expert, pairs in zip(experts, np.split(order, starts[1:]), strict=True):
-            yield expert, pairs // self.active, shares[pairs]
-
-    def _affine(self, x: np.ndarray, inputs: Arrays, side: str, expert: int, power: int = 1) -> np.ndarray:
-        """One of an expert's two layers, with its weights and bias raised to a power."""
-        w = inputs[f"w_{side}"][expert]
-        sums = x @ (w if power == 1 else w**power).T
-        return sums + inputs[f"b_{side}"][expert] ** power if self.bias else sums
-
-    def _halves(self, projected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What the function is applied to, and what its value is multiplied by."""
-        gate = projected[:, : self.units]
-        return gate, projected[:, self.units :] if self.gated else np.ones_like(gate)
+    def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
+        return moe_data.hard_sets(self)
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
-        x = inputs["x"].reshape(-1, self.features)
-        y = np.zeros_like(x)
-        for expert, tokens, shares in self._routed(inputs):
-            gate, other = self._halves(self._affine(x[tokens], inputs, "up", expert))
-            hidden = value_and_slope(self.function, gate)[0] * other
-            y[tokens] += shares * self._affine(hidden, inputs, "down", expert)
-        return {"y": y.reshape(inputs["x"].shape)}
+        return {"y": moe_reference.output(self, inputs)}
 
     def magnitude(self, pass_: str, inputs: Arrays) -> Arrays:
-        """The root of the sum of the squares of all that is rounded on the way, each as much as it counts in y.
+        return {"y": moe_reference.magnitude(self, inputs)}
 
-        Rounding errors add up at random. The plain sum of thousands of hidden values would dwarf y itself.
-        """
-        x = inputs["x"].reshape(-1, self.features)
-        squares = np.zeros_like(x)
-        for expert, tokens, shares in self._routed(inputs):
-            projected = self._affine(x[tokens], inputs, "up", expert)
-            gate, other = self._halves(projected)
-            in_gate, in_other = self._halves(projected**2 + self._affine(x[tokens] ** 2, inputs, "up", expert, 2))
-            value = value_and_slope(self.function, gate)[0]
-            in_hidden = (in_gate + value**2) * other**2 + value**2 * in_other  # no function's slope is far over 1
-            output = self._affine(value * other, inputs, "down", expert)
-            squares[tokens] += shares**2 * (output**2 + self._affine(in_hidden, inputs, "down", expert, 2))
-        return {"y": np.sqrt(squares).reshape(inputs["x"].shape)}
+    def dumped(self, arrays: Arrays) -> Arrays:
+        """Weights that repeat, in full."""
+        repeating = {name: tensor for name, tensor in self.tensors().items() if tensor.drawn and name in arrays}
+        return {name: moe_reference.cycled(arrays[name], tensor.shape[1], 1) for name, tensor in repeating.items()}

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -52,6 +52,10 @@ class Tensor:
     code: Code | None = None
     # A scale of quantised weights. Its test values are positive, and it has 16 bits even beside float32 activations.
     is_scale: bool = False
+    # For weights too vast for the host: the shape of their test values, which repeat along the one shorter axis.
+    # The reference gets them so.
+    drawn: tuple[int, ...] | None = None
+    may_repeat: bool = False  # integers that each concern only their own row, and so can repeat with a large case's
 
     def __post_init__(self) -> None:
         if self.axes and not len({*self.axes}) == len(self.axes) == len(self.shape):
@@ -60,6 +64,11 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def as_drawn(self) -> "Tensor":
+        """What the host holds of it."""
+        return replace(self, shape=self.drawn, drawn=None) if self.drawn else self
 
     @property
     def is_integer(self) -> bool:
