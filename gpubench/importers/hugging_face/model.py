@@ -42,7 +42,6 @@ def _read(built: Built, step: Step, meta: MetaDevice) -> Found:
     found = found_in(traced, _parameters(built, traced), skips_idle_experts=True)
     found.layers = [_settled(draft, built, step) for draft in found.layers]
     found.fallback_dtype = None if built.dtype == "float32" else "float32"
-    found.has_values = False
     found.notes[:0] = [*built.notes, f"The mode is {step.mode}, on {given}; --mode, --batch and --steps change it."]
     if "encoder_hidden_states" in inputs:
         found.note("Its cross-attention was given an encoder's output of as many steps as it has tokens.")
