@@ -81,6 +81,7 @@ def test_one_build_gives_a_prompt_with_its_last_logits_a_decoding_step_and_a_tra
         assert (head.name, head.op.rows, head.tied, head.passes) == ("lm_head", batch, True, ("forward",))
     (written,) = (one for one in token.omissions.values() if one.what == "writing the cache")
     assert written.bytes == 2 * 2 * 2 * 5 * 16 * 4  # blocks, keys and values, read and written
+    assert written.sizes == {"steps": 1, "features": 16, "heads": 2, "value_size": 8, "keys": 12}
     assert "writing the cache" in prompt.left_out and "writing the cache" not in trained.left_out
     assert trained.layers[-1].op.name == "softmax_loss" and {one.passes for one in trained.layers} == {None}
 

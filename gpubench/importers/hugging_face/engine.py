@@ -38,6 +38,7 @@ def join_cache_writes(nodes: Sequence[Node], batch: int) -> None:
         keys, values = (node.inputs[1].shape or () for node in (writes[0], writes[-1]))
         _, heads, steps, size = keys
         fields = as_rows((keys[0], steps, heads * size), batch) | {"heads": heads, "value_size": values[-1]}
+        fields["keys"] = steps + writes[0].inputs[0].size // (keys[0] * heads * size)
         moved = sum(2 * node.inputs[1].size * node.output.itemsize for node in writes)
         writes[-1].become_gap(Gap("writing the cache", 0, moved, False, "cache_write", fields), writes)
 
