@@ -181,7 +181,7 @@ def main() -> int:
     ends, device = time.monotonic() + arguments.seconds, _device(arguments.device)
     # numba's kernels have cupy's design, and take many times as long to compile.
     names = arguments.backend or [name for name, one in backends().items() if one.is_installed and name != "numba"]
-    names = [name for name in names if device.kind in backends()[name].devices]
+    names = [name for name in names if device.kind in backends()[name].devices and not backends()[name].spans_devices]
     heats = heats_of(arguments.suite, device, names, max(arguments.tiles, 1))
     if not heats:
         raise SystemExit(f"no backend here has a kernel for these cases on {device.label}")

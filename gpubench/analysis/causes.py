@@ -42,6 +42,9 @@ def _of_the_grid(case: Row) -> list[Cause]:
 def causes_of(case: Row) -> list[Cause]:
     """The likely reasons for the time of a row with its rates, the likeliest first. There is always at least one."""
     ms, share, limit = case["median_ms"], case["roofline"], case["limit"]
+    if case["is_collective"]:
+        evidence, advice = f"{case['busbw_gb_s']:.3g} GB/s on the bus", "gpubench run collectives, for the whole curve"
+        return [Cause("the links between its ranks", evidence, advice)]
     floor_ms = case["header"].launch_floor_ms.get(case["method"], 0)
     if "near_floor" in case["flags"]:
         evidence = f"an empty launch takes {min(floor_ms / ms, 1):.0%} as long"

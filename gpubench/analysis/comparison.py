@@ -18,7 +18,7 @@ THRESHOLD = 0.03
 TOO_FEW = "compare needs two or more results, or a folder with results from two or more devices"
 COMPARED = ("faster", "slower", "same", "unclear")
 _OF_THE_CASE = ("layer", "op", "pass", "dtype", "batch", "backend", "kernel", "shape", "sweep", "step")
-_OF_EACH_SIDE = ("backend", "tile", "roofline", "energy_j", "flags")
+_OF_EACH_SIDE = ("backend", "tile", "roofline", "energy_j", "flags", "algbw_gb_s", "busbw_gb_s")
 
 
 def compare(base: Source, *others: Source, best: bool = False, threshold: float = THRESHOLD) -> pd.DataFrame:

@@ -17,6 +17,7 @@ _FAULT = 0.75  # of a healthy figure, under which NVIDIA's DCGM fails a card
 _UNRANGED_FAULT = 0.5
 _LOW = 0.95  # of the least healthy figure
 _SLOW_PEER = 0.75  # of the fastest
+_SLOW_BUS = 0.25  # of the slowest copy to another GPU, which has the links to itself
 _FADED = 0.85  # the last fifth of a sustained run, over its first
 _SHARED = "another process was using the device, so this says nothing of the card"
 
@@ -75,6 +76,19 @@ def _peers(case: Probed) -> Iterator[Vital]:
         yield Vital(f"copy to {peer}", f"{figure_text(gb_s)} GB/s", "low" if is_slow else "measured", "", cause, gb_s)
 
 
+def _all_reduce(case: Probed, gb_s: float, probes: list[Probed]) -> Vital:
+    """Its bus bandwidth, beside the slowest copy to another GPU. That is a rough guide, so it is never a fault."""
+    name, found = f"{case.op.replace('_', '-')} on {case.ranks} GPUs", f"{figure_text(gb_s)} GB/s bus"
+    examinations = (one.examination for one in probes if one.op == "peer_copy" and one.examination)
+    if not (copies := [rate for one in examinations for rate in one.figures.values()]):
+        return Vital(name, found, "measured", value=gb_s)
+    least = _SLOW_BUS * min(copies)
+    cause = "far slower than copies between the GPUs; NCCL_DEBUG=INFO with GPUBENCH_DEBUG=1 shows its route"
+    verdict, cause = _judged(case, gb_s, least, cause, fault=0)
+    verdict = "measured" if verdict == "ok" else verdict
+    return Vital(name, found, verdict, f"over {figure_text(least)} GB/s", cause, gb_s)
+
+
 def _product(run: Run, case: Probed, name: str, ms: float, is_whole: bool) -> Vital:
     sheet, rate = datasheet(run.device) if is_whole else None, case.flops / ms / 1e6
     if not (sheet and (peak := sheet.gflop_s(case.dtype))):
@@ -98,7 +112,7 @@ def _sustained(run: Run, case: Probed, is_whole: bool) -> Iterator[Vital]:
     yield Vital("product results", "all exact", "ok")
 
 
-def _measurements(run: Run, case: Probed, link: Link, is_whole: bool) -> Iterator[Vital]:
+def _measurements(run: Run, case: Probed, probes: list[Probed], link: Link, is_whole: bool) -> Iterator[Vital]:
     name = f"{case.layer} {case.dtype}" if case.is_product else case.layer
     if case.status in FAILED:
         yield Vital(name, case.status, "fault", cause=case.reason or "")
@@ -115,6 +129,8 @@ def _measurements(run: Run, case: Probed, link: Link, is_whole: bool) -> Iterato
         yield _host(case, case.bytes / ms / 1e6, link, is_whole)
     elif case.op == "peer_copy":
         yield from _peers(case)
+    elif case.is_collective:
+        yield _all_reduce(case, case.bus_bytes / ms / 1e6, probes)
     elif case.op == "empty_launch":
         yield Vital("launch latency", f"{figure_text(1e3 * ms)} \u00b5s", "measured", value=1e3 * ms)
     elif case.op == "sustained_product":
@@ -131,7 +147,7 @@ def vitals_of(table: pd.DataFrame) -> list[Vital]:
     """Of one run."""
     run, cases, is_whole = header_of(table), list(table.fillna({"median_ms": 0}).itertuples()), is_whole_card(table)
     link = link_of(run, cases)
-    vitals = [vital for case in cases for vital in _measurements(run, case, link, is_whole)]
+    vitals = [vital for case in cases for vital in _measurements(run, case, cases, link, is_whole)]
     if run.device.kind == "cuda":
         vitals += [link.vital, *memory_records(cases), throttling(cases)]
     if not run.complete:

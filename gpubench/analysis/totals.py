@@ -23,6 +23,11 @@ class Totals:
     sides: pd.DataFrame
     parts: pd.DataFrame  # the rows that were summed
     is_measured: bool = False  # the times are of the step as one launch, and not sums
+    lacking_collectives: int = 0  # the step's that are not among its `cases`
+
+    @property
+    def has_collectives(self) -> bool:
+        return bool(self.parts["is_collective"].any())
 
     def speedups(self, base: str, other: str) -> pd.Series:
         """Of each case that has a usable time on both sides."""
@@ -58,6 +63,9 @@ def _sums(parts: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
         "joules": weight * parts["energy_j"],
         "variance": (ms * parts["uncertainty"]) ** 2,
         "disturbed_ms": ms * parts["disturbed"],
+        "collectives_ms": ms * parts["is_collective"],
+        "collectives_variance": (ms * parts["uncertainty"]).where(parts["is_collective"], 0) ** 2,
+        "collectives_disturbed_ms": ms * (parts["is_collective"] & parts["disturbed"]),
         "log_ms": np.log(parts["median_ms"]),
     }
     sums = pd.DataFrame(terms, dtype=float).groupby(parts["side"], sort=False).sum(min_count=len(weights))
@@ -82,19 +90,27 @@ def summed(title: str, cases: pd.DataFrame, prices: Mapping[str, float], kind: s
     counted, elsewhere = step[step["work"].isin(_in_common(timed, kind))], set(in_steps["work"]) - set(step["work"])
     weights = counted.groupby("work")["weight"].sum()
     parts = timed[timed["work"].isin(weights.index)]
-    return Totals(title, len(counted), len(step) + len(elsewhere), with_worth(_sums(parts, weights), prices), parts)
+    lacking = int(step["is_collective"].sum() - counted["is_collective"].sum())
+    sides = with_worth(_sums(parts, weights), prices)
+    return Totals(title, len(counted), len(step) + len(elsewhere), sides, parts, lacking_collectives=lacking)
 
 
 def measured(sums: Totals, steps: pd.DataFrame, prices: Mapping[str, float]) -> Totals | None:
-    """The same step as one launch, if every side measured the same one in the same way."""
+    """The same step as one launch, if every side measured the same one in the same way. Collectives are added."""
     steps = counted_in(steps).drop_duplicates("side").set_index("side")
     rows = rows_in(steps)
     if not rows or set(steps.index) != set(sums.sides.index) or steps["work"].nunique() > 1:
         return None
     if any(unlike(rows[0], row) for row in rows):
         return None
-    times = {name: steps[name] for name in ("median_ms", "uncertainty", "disturbed")}
+    added = sums.sides.filter(like="collectives_").fillna(0).reindex(steps.index)
+    ms = steps["median_ms"] + added["collectives_ms"]
+    times = {
+        "median_ms": ms,
+        "uncertainty": np.sqrt((steps["median_ms"] * steps["uncertainty"]) ** 2 + added["collectives_variance"]) / ms,
+        "disturbed": steps["disturbed"] | (added["collectives_disturbed_ms"] > DISTURBED_SHARE * ms),
+    }
     # Energy is measured case by case, so only its sum is known.
     flops = sums.sides["flops"] if sums.cases == sums.of else math.nan
     sides = with_worth(sums.sides.assign(**times, flops=flops, geomean=math.nan), prices)
-    return replace(sums, cases=sums.of, sides=sides, is_measured=True)
+    return replace(sums, cases=sums.of - sums.lacking_collectives, sides=sides, is_measured=True)

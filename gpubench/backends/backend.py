@@ -27,6 +27,8 @@ class Backend:
     joins_from_sm: int | None = None
     # On the earlier GPUs from this sm on, it is a reserve: it runs only the cases that no default backend has.
     fills_in_from_sm: int | None = None
+    # It has only the ops that span devices. It joins any run that has one, and says itself what it lacks for them.
+    spans_devices: bool = False
     extra: str | None = None  # that installs it; by default the CUDA extra that suits the driver
     packages: tuple[str, ...] = ()  # whose versions its times depend on, besides the device's toolchain
     dtypes: tuple[str, ...] = tuple(PRECISIONS)  # beyond which it has no kernel

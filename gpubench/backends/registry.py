@@ -48,8 +48,9 @@ def ceilings_packages(kind: str) -> list[str]:
 
 
 def kernels_in(package: str) -> dict[str, Any]:
-    """The KERNELS of all of a package's modules together."""
-    modules = (import_module(f"{package}.{one.name}") for one in pkgutil.iter_modules(import_module(package).__path__))
+    """The KERNELS of all of a package's modules together. One whose name starts with _ is left until it is needed."""
+    names = (one.name for one in pkgutil.iter_modules(import_module(package).__path__))
+    modules = (import_module(f"{package}.{name}") for name in names if not name.startswith("_"))
     return {op: maker for module in modules for op, maker in vars(module).get("KERNELS", {}).items()}
 
 

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpubench.backends import Launch
 from gpubench.devices import Device, Replay
@@ -27,6 +28,30 @@ class Samples:
         return statistics.median(self.samples_ms)
 
 
+class Reading(NamedTuple):
+    elapsed_ms: float
+    late: bool  # the clock started before the work was queued
+    straggled_ms: float  # for which the device was still busy afterwards
+
+
+def read_once(
+    device: Device, replay: Replay, delay_ms: float, flush: bool, align: Callable[[], None] = lambda: None
+) -> Reading:
+    """Times one launch. `align` comes last before the clock starts, for a launch that other devices take part in."""
+    if flush:
+        device.flush()
+    device.delay(delay_ms)
+    align()
+    device.start()
+    replay()
+    device.stop()
+    late = device.host_was_late()
+    elapsed_ms = device.elapsed_ms()
+    stopped = time.perf_counter()
+    device.synchronize()
+    return Reading(elapsed_ms, late, 1e3 * (time.perf_counter() - stopped))
+
+
 class Timer:
     """Times a launch that has already run once, so that nothing compiles or loads behind the delay."""
 
@@ -42,21 +67,13 @@ class Timer:
         self.method = "graph" if graph else "clock" if device.info.kind == "cpu" else "launch"
         self._delay_ms = _GRAPH_DELAY_MS if graph else _LAUNCH_DELAY_MS
 
+    def read(self, delay_ms: float) -> Reading:
+        self._restore()
+        return read_once(self._device, self.replay, delay_ms, self.flush)
+
     def sample(self, series: Samples) -> None:
-        device = self._device
         while True:
-            self._restore()
-            if self.flush:
-                device.flush()
-            device.delay(self._delay_ms)
-            device.start()
-            self.replay()
-            device.stop()
-            late = device.host_was_late()
-            elapsed_ms = device.elapsed_ms()
-            stopped = time.perf_counter()
-            device.synchronize()
-            straggled_ms = 1e3 * (time.perf_counter() - stopped)
+            elapsed_ms, late, straggled_ms = self.read(self._delay_ms)
             # A launcher that waits for the device is always late: past the longest delay, keep and label its samples.
             if not late or self._delay_ms >= _LONGEST_DELAY_MS:
                 break

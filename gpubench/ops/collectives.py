@@ -5,10 +5,12 @@ and the next layer sees the part as so many more or fewer features.
 """
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import BeforeValidator, model_validator
 
+from gpubench.ops.dtypes import DType
 from gpubench.ops.fields import whole
 from gpubench.ops.inputs import Sequences, Vector
 from gpubench.ops.op import Tensor
@@ -19,6 +21,17 @@ from gpubench.ops.shaped import tensor_of
 # So that each can add at least 1 to a sum that bfloat16 holds exactly.
 MOST_RANKS = 256
 FEWEST_RANKS = 2
+# The lengths after which test data may repeat. No tensor is large enough to be a multiple of them all.
+_PRIMES = 65521, 65519, 65497, 65479
+_FLOAT32_ROUNDOFF = 2.0**-24
+
+
+class Part(NamedTuple):
+    """A stretch of a rank's output: the sum, over some ranks, of the same stretch of each one's input."""
+
+    ranks: range
+    start: int
+    length: int
 
 
 def _ranks(value: Any) -> Any:
@@ -44,8 +57,11 @@ class Collective(Probe):
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
         self._require_features()
-        if isinstance(self.ranks, int) and (remainder := self.remainder):
-            raise ValueError(f"ranks: {remainder}")
+        if self.is_cut and isinstance(self.ranks, int) and self.features % self.ranks:
+            raise ValueError(
+                f"ranks: {self.name} gives each rank an equal part, "
+                f"but {self.ranks} does not divide {self.features} features"
+            )
         return self
 
     @property
@@ -53,23 +69,17 @@ class Collective(Probe):
         return self.input.shape[-1]
 
     @property
-    def count(self) -> int:
-        """Of its ranks: the fewest, until a machine has settled it."""
+    def devices(self) -> int:
+        """The fewest, until a machine has settled it."""
         return self.ranks if isinstance(self.ranks, int) else FEWEST_RANKS
 
-    @property
-    def remainder(self) -> str | None:
-        """Why the input cannot be cut into equal parts, if it must be and cannot."""
-        if self.is_cut and self.features % self.count:
-            return (
-                f"{self.name} gives each rank an equal part, but {self.count} does not divide {self.features} features"
-            )
-        return None
-
     def across(self, gpus: int) -> Self:
+        """A suite cannot know which counts will have to divide its features, so those are rounded up."""
         if isinstance(self.ranks, int) or (self.ranks == "gpus" and not gpus):
             return self
-        return self.model_copy(update={"ranks": max(gpus, FEWEST_RANKS)})
+        ranks = max(gpus, FEWEST_RANKS)
+        features = self.features + (-self.features % ranks if self.is_cut else 0)
+        return self.model_copy(update={"ranks": ranks, "input": self.input.model_copy(update={"features": features})})
 
     @property
     @abstractmethod
@@ -91,10 +101,32 @@ class Collective(Probe):
         """What nccl-tests calls its size: the larger of a rank's input and output."""
         return max(tensor.size for tensor in self.tensors().values()) * PRECISIONS[dtype].operands.itemsize
 
+    def traffic(self, dtype: str) -> dict[str, int]:
+        """`bus_bytes` is what each rank has to send, and so gives nccl-tests' bus bandwidth."""
+        size, ranks = self.message_bytes(dtype), self.devices
+        return {"ranks": ranks, "message_bytes": size, "bus_bytes": self.crossings * size * (ranks - 1) // ranks}
+
+    @abstractmethod
+    def parts(self, rank: int) -> list[Part]:
+        """A rank's right output, in order. The parts are of one length."""
+
     @property
-    def bus_factor(self) -> float:
-        """The share of the message that each rank must send. Bus bandwidth is algorithm bandwidth times this."""
-        return self.crossings * (self.count - 1) / self.count
+    def _elements(self) -> int:
+        return self.tensors()["x"].size
+
+    @property
+    def period(self) -> int:
+        """It does not divide the input, so no rank's part of that is like another's."""
+        return next(prime for prime in _PRIMES if self._elements % prime)
+
+    def patterns(self, dtype: DType) -> np.ndarray:
+        """One period of each rank's input.
+
+        No value is 0, so every rank shows in every sum. They are integers as large as leave all partial sums exact.
+        """
+        largest = int(1 / (dtype.roundoff or _FLOAT32_ROUNDOFF)) // self.devices
+        generator, shape = np.random.default_rng(0), (self.devices, self.period)
+        return generator.integers(1, largest, shape, endpoint=True) * generator.choice([-1, 1], shape)
 
 
 class AllReduce(Collective):
@@ -107,6 +139,9 @@ class AllReduce(Collective):
     def output_features(self) -> int:
         return self.features
 
+    def parts(self, rank: int) -> list[Part]:
+        return [Part(range(self.devices), 0, self._elements)]
+
 
 class AllGather(Collective):
     """Each rank gets all the inputs, in the order of their ranks."""
@@ -115,7 +150,10 @@ class AllGather(Collective):
 
     @property
     def output_features(self) -> int:
-        return self.features * self.count
+        return self.features * self.devices
+
+    def parts(self, rank: int) -> list[Part]:
+        return [Part(range(source, source + 1), 0, self._elements) for source in range(self.devices)]
 
 
 class ReduceScatter(Collective):
@@ -126,7 +164,11 @@ class ReduceScatter(Collective):
 
     @property
     def output_features(self) -> int:
-        return max(self.features // self.count, 1)
+        return -(-self.features // self.devices)
+
+    def parts(self, rank: int) -> list[Part]:
+        length = self._elements // self.devices
+        return [Part(range(self.devices), rank * length, length)]
 
 
 class AllToAll(Collective):
@@ -138,3 +180,7 @@ class AllToAll(Collective):
     @property
     def output_features(self) -> int:
         return self.features
+
+    def parts(self, rank: int) -> list[Part]:
+        length = self._elements // self.devices
+        return [Part(range(source, source + 1), rank * length, length) for source in range(self.devices)]

@@ -203,6 +203,15 @@ class Op(Fields, ABC):
         return self
 
     @property
+    def devices(self) -> int:
+        """How many it runs on at once."""
+        return 1
+
+    def traffic(self, dtype: str) -> dict[str, int]:
+        """The fields of its result that say what passes between those devices."""
+        return {}
+
+    @property
     @abstractmethod
     def output(self) -> Input | None:
         """What the next layer receives."""

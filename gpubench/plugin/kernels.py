@@ -37,6 +37,8 @@ def _add(maker: KernelMaker, name: str, op: str, backend: str, passes: Sequence[
     require("op", [op], OPS)
     require("backend", [backend], BACKENDS)
     require(f"pass of {op}", _names(passes or ()), OPS[op].all_passes())
+    if OPS[op].spans_devices:
+        raise ValueError(f"{op} runs in several processes, and a plugin's kernel in only one")
     if name == "builtin":
         raise ValueError("a plugin's kernel needs a name of its own")
     for pass_ in _names(passes or OPS[op].passes):

@@ -120,6 +120,18 @@ def sweep(title: str, names: list[str], ms: pd.DataFrame) -> Chart:
     return Chart(title, lines, _layout(_label(names[along]), "ms", across, _LOGARITHMIC, showlegend=True))
 
 
+def by_message(title: str, curves: Mapping[str, pd.DataFrame], column: str, unit: str) -> Chart:
+    """A column of collectives' rows against their sizes. Times span decades, and bandwidths are read from 0."""
+    lines = [
+        {"mode": "lines+markers", "name": _label(name), "x": rows["message_bytes"].tolist(), "y": rows[column].tolist()}
+        for name, rows in curves.items()
+    ]
+    upwards = _LOGARITHMIC if unit == "ms" else {"rangemode": "tozero"}
+    return Chart(
+        title, lines, _layout("bytes", unit, {"type": "log", "exponentformat": "SI"}, upwards, showlegend=True)
+    )
+
+
 def timelines(runs: Mapping[str, tuple[Sequence[Sample], int]]) -> list[Chart]:
     """A chart for each reading of a sustained product, with a line for each device's samples of so many FLOPs."""
     found = []

@@ -13,6 +13,7 @@ from gpubench.analysis.worth import WORTH
 from gpubench.errors import InputError
 from gpubench.report import charts
 from gpubench.report.cautions import doubt_legend, few, flag_notes, imported_notes, peak_warnings, verdict_cell
+from gpubench.report.collectives import bandwidth_by_side, curves
 from gpubench.report.compare_totals import conclusion, totals_of, totals_table
 from gpubench.report.figures import doubted, is_missing, number, ratio
 from gpubench.report.page import LEAST_ROWS, Cell, Chart, Page, Table, first_rows_first, rows_each
@@ -178,12 +179,13 @@ def comparison_page(
     blocks: list[Table | Cell] = [found.headline] if judges else []
     blocks += [conclusion(firsts, frame, threshold), *_cautions(sides, latest, firsts, best)]
     blocks += [totals_table([one for each in steps.values() for one in each])] if steps else []
-    blocks += [*left_out_notes(latest["header"]), *(sweep.table() for sweep in sweeps)]
+    blocks += [*left_out_notes(latest["header"]), *(sweep.table() for sweep in sweeps), *bandwidth_by_side(sides)]
     blocks += [*_case_blocks(frame, base, best), *doubt_legend(sides), *flag_notes(sides["flags"])]
     blocks += [Cell(f"Cases: {tally(frame['verdict'])}.", "strong"), *_differences(rows_in(latest))]
 
     def drawn() -> list[Chart]:
-        return [*worth_charts(firsts), *(sweep.chart() for sweep in sweeps), *charts.speedups(list(_parts(frame)))]
+        swept = [*(sweep.chart() for sweep in sweeps), *curves(sides, "side")]
+        return [*worth_charts(firsts), *swept, *charts.speedups(list(_parts(frame)))]
 
     published = _published(frame, steps).assign(**left_out_columns(latest["header"].iloc[0].suite.left_out))
     title, exit_code = f"{listing(others)} against {base}", found.exit_code if judges else 0

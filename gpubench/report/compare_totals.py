@@ -55,6 +55,7 @@ def totals_table(totals: list[Totals]) -> Table:
             rows.append([name, kind, cases, number(side["median_ms"]), *speeds, *worth_cells(side)])
         rows += [] if sides else [["", kind, cases, *[""] * 6]]
     caption = "A step was measured as one launch. " * any(one.is_measured for one in totals)
+    caption += "Its collectives' own times are added. " * any(one.is_measured and one.has_collectives for one in totals)
     caption += "A sum covers the cases that passed on every side. geomean weighs those alike, whatever their times."
     headers = ["result", "total", ">cases", ">ms", ">speed-up", ">geomean", *WORTH_HEADERS]
     return Table("totals", headers, rows, caption + worth_legend(totals), spare=("geomean", "price"))
@@ -104,6 +105,7 @@ def conclusion(firsts: list[Totals], frame: pd.DataFrame, threshold: float) -> C
     text += f" over {total.cases} of {total.of} cases" if total.cases < total.of else ""
     text += ": a measured step takes" if total.is_measured else ": the cases sum to"
     text += f" {time_text(ms[best])} against {time_text(ms[base])}"
+    text += ", without communication" * bool(total.lacking_collectives and not total.has_collectives)
     if verdict(evidence, threshold) == "unclear":
         return Cell(f"{text}, but times were shared or noisy." if evidence.disturbed else f"{text}.", "warn")
     slower, lagging = int((frame["verdict"] == "slower").sum()), ""

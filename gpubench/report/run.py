@@ -10,6 +10,7 @@ import pandas as pd
 from gpubench.analysis.health import is_health
 from gpubench.errors import InputError
 from gpubench.report import cautions, charts
+from gpubench.report.collectives import collectives_conclusion, collectives_table, curves
 from gpubench.report.figures import doubted, is_missing, number, percent, ratio
 from gpubench.report.health import health_page
 from gpubench.report.page import Cell, Chart, CiCase, Page, Table, Tone, rows_each
@@ -97,6 +98,7 @@ def _conclusion(table: pd.DataFrame, steps: list[Total], sweeps: list[Sweep]) ->
     failures, firsts = failures_text(table), leading(steps)
     has_rates = sum(one.has_a_rate and one.cases["layer"].nunique() > 1 for one in firsts) > 1
     found = next(filter(None, (sweep.conclusion() for sweep in sweeps if not has_rates)), "") or step_conclusion(steps)
+    found = collectives_conclusion(table[~table["is_step"]]) or found
     return Cell(f"{failures} {found}".strip(), "bad" if failures else "lead")
 
 
@@ -146,19 +148,20 @@ def run_page(run: Run) -> Page:
     sweeps = list(sweeps_of(frame, frame["implementation"]))
     is_one_sweep = bool(sweeps) and frame["variant_of"].fillna(frame["layer"]).nunique() == 1
     # A swept batch has its own table, so its cases need no table for each value.
-    shown = [(title, part) for title, part in by_kernel(frame, "dtype") if (part["status"] != "skipped").any()]
+    own = frame[~frame["is_collective"]]
+    shown = [(title, part) for title, part in by_kernel(own, "dtype") if (part["status"] != "skipped").any()]
     blocks: list[Table | Cell] = [_conclusion(table, steps, sweeps), *cautions.preamble(run)]
     blocks += [*whole_steps(table, steps), *(sweep.table() for sweep in sweeps)]
-    blocks += sums(steps) if steps and not is_one_sweep else []
+    blocks += sums(steps) if steps and len(own) and not is_one_sweep else []
     blocks += [*side_by_side(frame), *variant_tables(steps, frame[frame["variant_of"].isna() | ~is_swept(frame)])]
     blocks += [_cases_table(title, part, rows_each(len(shown)), cautions.flags_of_all(frame)) for title, part in shown]
-    blocks += _legends(run, frame) if shown else []
+    blocks += [*(_legends(run, own) if shown else []), *collectives_table(frame)]
     blocks += [*cautions.peak_warnings(frame), *cautions.doubt_legend(table), *cautions.remarks(frame), _summary(frame)]
 
     def drawn() -> list[Chart]:
         by_layer = [] if sweeps else charts.time_by_layer([(one.title, one.timed) for one in steps if len(one.timed)])
-        curves = (sweep.chart() for sweep in sweeps)
-        return [*curves, *by_layer, *charts.roofline(run, shown), *_landscapes(run, frame)]
+        swept = (sweep.chart() for sweep in sweeps)
+        return [*swept, *curves(frame), *by_layer, *charts.roofline(run, shown), *_landscapes(run, frame)]
 
     return Page(f"{run.suite.name} on {device_text(run)}", published(table), blocks, drawn, _outcomes(run, table))
 

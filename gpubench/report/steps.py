@@ -17,6 +17,7 @@ from gpubench.results.table import Row, rows_in
 from gpubench.units import counted, figure_text, listing
 
 _CLOSE = 0.1  # a module and the step of its layers need no explaining within this
+_ADDED = "Collectives are no part of the launch. Their own times are added to it in ms, as if nothing overlapped."
 
 
 def by_kernel(cases: pd.DataFrame, apart: str = "step") -> Iterator[tuple[str, pd.DataFrame]]:
@@ -61,7 +62,10 @@ def sums(totals: Sequence[Total]) -> list[Table | Cell]:
     name = "selection" if all(total.lacking for total in totals) else "sum"
     headers = ["backend", *(f">{one}" for one in PASSES), f">{name}", f">{totals[0].unit}/s", ">cases"]
     caption = f"{BEST} has each case at its fastest backend." * any(total.backend == BEST for total in totals)
-    return [Table("sums of the cases, in ms", headers, rows, caption), *left_out_notes([totals[0].run])]
+    notes = left_out_notes([totals[0].run])
+    if any(total.collectives_ms is None for total in totals):
+        notes.append(Cell("Communication is left out of the step: not every collective has a time.", "warn"))
+    return [Table("sums of the cases, in ms", headers, rows, caption), *notes]
 
 
 def _rate_text(total: Total) -> str:
@@ -71,7 +75,9 @@ def _rate_text(total: Total) -> str:
 def _doubts(total: Total) -> str:
     """The flags that bear on its time, in brackets."""
     if total.measured_ms and total.whole:
-        flags = total.whole["flags"]
+        added = total.timed[total.timed["is_collective"] & total.timed["disturbed"]]
+        matters = total.collectives_ms and added["step_ms"].sum() > DISTURBED_SHARE * total.ms
+        flags = total.whole["flags"] + ([flag for each in added["flags"] for flag in each] if matters else [])
     else:
         each = total.timed.loc[total.timed["disturbed"], "flags"]
         flags = [flag for flag in ("shared", "noisy") if any(flag in one for one in each)]
@@ -88,16 +94,19 @@ def _costliest(total: Total) -> str:
 def _what_it_takes(total: Total, names_kernels: bool) -> str:
     # A step may have been measured on single backends only, while the sum has each case at its fastest.
     lone = total.whole["backend"] if total.whole and total.measured_ms and total.whole["backend"] != BEST else None
-    kernels = lone or listing(list(total.timed["implementation"].unique()))
+    kernels = lone or listing(list(total.timed.query("not is_collective")["implementation"].unique()))
     where = (f" on {kernels}" if names_kernels else "") + (f" at {total.step}" if total.step else "")
+    is_whole = total.is_whole or total.lacks_only_collectives
     if total.measured_ms:
-        subject = "One step" if total.is_whole else "The selection"
+        subject = "One step" if is_whole else "The selection"
         text = f"{subject} takes {time_text(total.ms)}{where}, measured as one launch"
+        text += f" with {time_text(added)} of collectives added" if (added := total.collectives_ms) else ""
     else:
-        subject = "One step's cases" if total.is_whole else f"The {counted(len(total.timed), 'timed case')}"
+        subject = "One step's cases" if is_whole else f"The {counted(len(total.timed), 'timed case')}"
         text = f"{subject} {'sums' if subject.endswith('case') else 'sum'} to {time_text(total.ms)}{where}"
     text += _doubts(total) + (f": {rate}" if (rate := _rate_text(total)) else "")
     text += ", without what the suite leaves out." if total.run.suite.left_out else "."
+    text += " Communication is left out." * (total.collectives_ms is None)
     cases = "At their fastest, its cases" if lone and total.backend == BEST else "Its cases"
     return f"{text} {cases} sum to {time_text(total.sum_ms)}." if total.measured_ms else text
 
@@ -149,10 +158,14 @@ def _step_notes(step: Row, name: str, total: Total | None) -> Iterator[Cell]:
 
 
 def _step_cells(step: Row, total: Total | None) -> list[Cell | str]:
+    added = total.collectives_ms if total else 0
     return [
-        number(step["median_ms"], tone="strong"),
+        number(step["median_ms"] + (added or 0), tone="strong"),
+        Cell("left out", "warn") if added is None else number(added or None),
         percent(step["spread"], 1, "dim"),
-        doubted(number(total.rate(step["honest_ms"]) if total else None, tone="strong"), step["disturbed"]),
+        doubted(
+            number(total.rate(step["honest_ms"] + (added or 0)) if total else None, tone="strong"), step["disturbed"]
+        ),
         doubted(ratio(None if mixes_methods(step) else step["vs_vendor"]), rests_on_doubt(step)),
         number(total.sum_ms if total and len(total.timed) == len(total.cases) else None),
         listing([f"{count:,} {kernel}" for kernel, count in (step["tile"] or {}).items()]),
@@ -170,6 +183,7 @@ def whole_steps(table: pd.DataFrame, totals: Sequence[Total]) -> list[Table | Ce
         total = parts.get((step["step"], VENDOR if step["backend"] == MODULE else step["backend"]))
         rows.append([name, *_step_cells(step, total)])
         notes += _step_notes(step, name, total)
-    figures = [">ms", ">±", f">{totals[0].unit}/s", ">/torch", ">sum ms"]
+    figures = [">ms", ">collectives", ">±", f">{totals[0].unit}/s", ">/torch", ">sum ms"]
     headers = ["backend", *figures, "cases run", "timed by", "check"]
-    return [Table("the step as one launch", headers, rows, spare=("cases run", "±")), *notes]
+    caption = _ADDED * any(total.collectives_ms for total in totals)
+    return [Table("the step as one launch", headers, rows, caption, spare=("cases run", "±")), *notes]

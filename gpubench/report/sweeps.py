@@ -62,11 +62,11 @@ def is_swept(frame: pd.DataFrame) -> pd.Series:
 
 
 def sweeps_of(cases: pd.DataFrame, lines: pd.Series) -> Iterator[Sweep]:
-    """Finds the sweeps among cases, each of which belongs to one of the lines."""
+    """Finds the sweeps among cases, each of which belongs to one of the lines. Collectives have curves of their own."""
     counts = cases["count"].where(cases["repeat"] > 0, 1)
     ms = cases["honest_ms"] * counts
     frame = cases.assign(line=lines, ms=ms, flops=cases["flops"] * cases["repeat"].clip(lower=1))
-    frame = frame[frame["variant_of"].isna() | is_swept(frame)]
+    frame = frame[(frame["variant_of"].isna() | is_swept(frame)) & ~frame["is_collective"]]
     frame = frame.assign(layer=frame["variant_of"].fillna(frame["layer"]), ran=frame["status"] != "skipped")
     # A case that is skipped at only some points stays, so that those points get no time.
     frame = frame[frame.groupby(["layer", "pass", "dtype"])["ran"].transform("any").astype(bool)]

@@ -130,6 +130,9 @@ class CaseResult(Struct, kw_only=True):
     density: float | None = None  # of a sparse product
     weight_bytes: int = 0  # that the model keeps for each repeat: its weights, or in `coefficient` their gradients
     cache_bytes: int = 0  # the same of attention's earlier keys and values
+    ranks: int = 1  # more for a collective
+    message_bytes: int = 0  # of a collective: over its time, this is the algorithm bandwidth
+    bus_bytes: int = 0  # and this the bus bandwidth
     median_ms: Milliseconds | None = None
     samples_ms: list[Milliseconds] = field(default_factory=list)
     again: list[Remeasurement] = field(default_factory=list)
@@ -155,6 +158,7 @@ def case_facts(case: Case) -> dict[str, Any]:
     op = case.op
     facts = {"op": op.name, "pass": case.pass_, "dtype": case.dtype, "batch": op.batch, "shape": case.shape}
     counts = {"flops": case.flops, "useful_flops": op.useful_flops(case.pass_), "bytes": case.bytes}
+    counts |= op.traffic(case.dtype)
     return facts | counts | {"is_product": op.is_product, "tokens": op.tokens, "density": op.density}
 
 
@@ -163,7 +167,7 @@ def work_key(op: str, shape: dict[str, Any], pass_: str, dtype: str) -> str:
 
 
 class StepResult(Struct, kw_only=True):
-    """A whole forward and backward pass, timed as one launch."""
+    """A whole forward and backward pass, timed as one launch. Its collectives are no part of that."""
 
     backend: str
     dtype: str

@@ -13,6 +13,7 @@ from gpubench.devices.datasheets import datasheet
 from gpubench.errors import InputError
 from gpubench.results.format import BEST, JOINT, Run
 from gpubench.results.roofline import VENDOR, roofline
+from gpubench.results.steps import collectives_ms
 from gpubench.results.store import Source
 from gpubench.results.table import Row, read_table, rows_in
 from gpubench.suite.model import LeftOut
@@ -25,6 +26,7 @@ COLUMNS = [
     "repeat", "variant_of", "useful_flops", "inexact", "constant", "sweep", "of_datasheet", "tile_fill", "suite",
     "device", "device_kind", "machine", "run", "started", "complete", "commit", "left_out", "left_out_flops",
     "left_out_bytes", "weight", "usable", "vendor_method", "vendor_usable", "measured_step_ms",
+    "ranks", "message_bytes", "algbw_gb_s", "busbw_gb_s", "collectives_ms",
 ]  # fmt: skip
 
 
@@ -76,11 +78,27 @@ def _measured_steps(rows: list[Row]) -> list[float]:
     return [step_ms(row) if row["in_step"] else math.nan for row in rows]
 
 
+def bandwidths(table: pd.DataFrame) -> dict[str, pd.Series]:
+    """A collective's algorithm and bus bandwidth, as nccl-tests defines them."""
+    ms = table["honest_ms"].where(table["is_collective"])
+    return {"algbw_gb_s": table["message_bytes"] / ms / 1e6, "busbw_gb_s": table["bus_bytes"] / ms / 1e6}
+
+
+def _added_collectives(table: pd.DataFrame) -> pd.Series:
+    """What they add to each row's step: 0 if it has none, and NaN if they are left out."""
+    added = pd.Series(0.0, table.index)
+    for (number, step), rows in table[table["is_collective"] & table["in_step"]].groupby(["number", "step"]):
+        ms = collectives_ms(rows)
+        added[(table["number"] == number) & (table["step"] == step)] = math.nan if ms is None else ms
+    return added.where(table["in_step"])
+
+
 def with_rates(table: pd.DataFrame) -> pd.DataFrame:
     """`vs_vendor` is the vendor's time over the row's, so more than 1 is faster."""
     rows, ms = rows_in(table), table["median_ms"]
     vendors = pd.DataFrame(_against_vendor(rows), table.index)
     ceilings = pd.DataFrame(map(_against_ceilings, table.itertuples()), table.index)
+    added = _added_collectives(table)
     return pd.concat([table, vendors, ceilings], axis=1).assign(
         step_ms=table["count"] * ms,
         gflop_s=table["flops"] / ms / 1e6,
@@ -88,7 +106,9 @@ def with_rates(table: pd.DataFrame) -> pd.DataFrame:
         intensity=table["flops"] / table["bytes"].where(table["bytes"] > 0),
         roofline=ceilings["roofline_ms"] / ms,
         vs_vendor=vendors["vendor_ms"] / ms,
-        measured_step_ms=_measured_steps(rows),
+        measured_step_ms=_measured_steps(rows) + added.fillna(0),
+        collectives_ms=added,
+        **bandwidths(table),
     )
 
 

@@ -15,6 +15,8 @@ _LARGEST_CACHE_BYTES = 256 << 20
 
 def least_times(case: CaseResult, ceilings: dict[str, float]) -> dict[str, float]:
     """The milliseconds that each of the case's two ceilings allows, by the ceiling's name, if both are known."""
+    if case.ranks > 1:  # it is the links that limit a collective
+        return {}
     flops = case.flops if case.useful_flops is None else case.useful_flops
     amounts = {case.dtype if case.is_product else "float32": flops, "copy": case.bytes}
     return {name: amounts[name] / ceilings[name] / 1e6 for name in amounts} if all(map(ceilings.get, amounts)) else {}

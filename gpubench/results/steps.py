@@ -20,6 +20,12 @@ def counted_in(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["honest_ms"].notna()]
 
 
+def collectives_ms(rows: pd.DataFrame) -> float | None:
+    """What the collectives among a step's cases add to it, each by its weight. None if any has no time."""
+    ms = (rows["honest_ms"] * rows["weight"])[rows["is_collective"]]
+    return None if ms.isna().any() else float(ms.sum())
+
+
 def fastest(rows: pd.DataFrame, by: Sequence[str], avoided: pd.Series | bool = False) -> pd.DataFrame:
     """One row for each value of `by`, in their order: the fastest usable, or failing that the least doubtful."""
     doubts = {
@@ -91,9 +97,30 @@ class Total:
     def sum_ms(self) -> float:
         return float(self.timed["step_ms"].sum()) or math.nan
 
+    @cached_property
+    def launched(self) -> pd.DataFrame:
+        """The cases that one device can run as one launch: all but the collectives."""
+        return self.cases[~self.cases["is_collective"]]
+
+    @cached_property
+    def collectives_ms(self) -> float | None:
+        """0 if it has none. None if any has no time, and so communication is left out."""
+        return collectives_ms(self.cases)
+
+    @property
+    def lacks_only_collectives(self) -> bool:
+        has_the_rest = len(counted_in(self.launched)) == len(self.launched) and not self.lacking
+        return self.collectives_ms is None and has_the_rest and self.run.complete
+
+    @property
+    def launch_ms(self) -> float | None:
+        """As it was measured, which is without its collectives."""
+        return self.whole["honest_ms"] if self.whole and self.whole["honest_ms"] > 0 else None
+
     @property
     def measured_ms(self) -> float | None:
-        return self.whole["honest_ms"] if self.whole and self.whole["honest_ms"] > 0 else None
+        """Its launch and its collectives, one after the other."""
+        return self.launch_ms and self.launch_ms + (self.collectives_ms or 0)
 
     @property
     def ms(self) -> float:
@@ -139,8 +166,11 @@ def totals(table: pd.DataFrame) -> list[Total]:
     wholes = {(row["step"], row["backend"]): row for row in rows_in(table[table["is_step"]])}
     wholes |= {(row["step"], BEST): row for row in rows_in(best[best["is_step"]])}
     for step, cases in table[table["in_step"]].groupby("step", sort=False):
-        own = {str(name): rows for name, rows in cases.groupby("implementation", sort=False)}
-        ran = {name: rows for name, rows in own.items() if rows["median_ms"].notna().any()}
+        # Collectives have a backend to themselves, and are part of every other's step.
+        in_all = cases["is_collective"] & (not cases["is_collective"].all())
+        kernels = dict(list(cases[~in_all].groupby("implementation", sort=False)))
+        own = {str(name): cases[in_all | (cases["implementation"] == name)] for name in kernels}
+        ran = {str(name): own[str(name)] for name, rows in kernels.items() if rows["median_ms"].notna().any()}
         first = {BEST: best[best["in_step"] & (best["step"] == step)]} if len(ran) > 1 else ran
         found += [Total(name, str(step), run, rows, wholes.get((step, name))) for name, rows in (first | own).items()]
     return found

@@ -8,6 +8,7 @@ Besides the fields of a case and of its run, a row has:
     work            equal for rows that compute the same thing, whatever their layers are called
     job             what joins it to its history: its work, or a step's suite, on one backend and kernel
     step            which of the run's steps it is part of, where dtypes or batches are swept; else empty
+    is_collective   it ran on several ranks, so a step's launch is without it
     in_step         it is no aside, and no bucket, density or swept size of a layer
     weight          how often it counts in that step's sum
     count           the same, for rows outside the step too
@@ -45,7 +46,7 @@ _STEADY = [
     "layer", "op", "pass_", "dtype", "batch", "backend", "kernel", "constant", "status", "reason", "shape", "timing",
     "tile", "tile_source", "flops", "useful_flops", "bytes", "is_product", "repeat", "variant_of", "sweep",
     "batch_share", "tokens", "density", "weight_bytes", "cache_bytes", "usage", "tile_fill", "flags", "notes",
-    "step_name",
+    "step_name", "ranks", "message_bytes", "bus_bytes",
 ]  # fmt: skip
 _CHECKED = ["bound", "exact", "inexact", "metrics"]
 _steady, _checked, _UNCHECKED = attrgetter(*_STEADY), attrgetter(*_CHECKED), Check(error=None, bound=math.nan)
@@ -90,6 +91,7 @@ def _kind(case: CaseResult) -> Row:
         "method": timing and timing.method,
         "flush": timing and timing.flush,
         "in_step": weight_of(case.repeat, case.variant_of) > 0,
+        "is_collective": case.ranks > 1,
         "work": case.work,
         "job": json.dumps([case.work, case.backend, kernel]),
         "implementation": case.backend if case.kernel == "builtin" else f"{case.backend}/{case.kernel}",

@@ -1,6 +1,6 @@
 """`run` and `verify`: a suite in, a result out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,9 +53,15 @@ def _backends(options: Options, timed: bool) -> list[str]:
     return [OWN_BACKENDS, *named] if not named or (timed and named == [VENDOR]) else named
 
 
-def opening_of(options: Options, timed: bool) -> Open:
+def opening_of(options: Options, timed: bool, entries: Sequence[Entry] = ()) -> Open:
+    """If any of the entries spans devices, the backends that can do so join whichever were asked for."""
     plugins = tuple(str(Path(path).resolve()) for path in options.plugins)
-    return Open(options.wanted_device, tuple(_backends(options, timed)), plugins, options.flush, bool(options.dump))
+    names = _backends(options, timed)
+    if any(entry.case.op.spans_devices for entry in entries):
+        names += [name for name, backend in backends().items() if backend.spans_devices]
+    return Open(
+        options.wanted_device, tuple(names), plugins, options.flush, bool(options.dump), timeout_s=options.timeout
+    )
 
 
 def _chosen(names: list[str], options: Options) -> list[str]:
@@ -71,10 +77,11 @@ def _falls_back(entry: Entry, device: DeviceInfo) -> bool:
     return is_lacking and entry.fallback_dtype is not None
 
 
-def _fitted(entry: Entry, device: DeviceInfo) -> Entry:
+def _fitted(entry: Entry, hello: Hello) -> Entry:
+    device = hello.device
     wanted = entry.fallback_dtype if entry.fallback_dtype and _falls_back(entry, device) else entry.case.dtype
     op, dtype = entry.case.op.fitted(wanted, None if device.kind == "cpu" else device.units)
-    return replace(entry, case=Case(op, entry.case.pass_, dtype))
+    return replace(entry, case=Case(op.across(hello.gpus), entry.case.pass_, dtype))
 
 
 def _backends_for(case: Case, hello: Hello, options: Options) -> list[str]:
@@ -82,6 +89,7 @@ def _backends_for(case: Case, hello: Hello, options: Options) -> list[str]:
     kernels = {name: hello.kernels[name, case.op.name, case.pass_] for name in hello.backends}
     if case.op.is_probe:
         return [backend for backend, names in kernels.items() if names] or list(kernels)[:1]
+    kernels = {name: names for name, names in kernels.items() if not backends()[name].spans_devices} or kernels
 
     def stays_out(name: str) -> bool:
         backend = backends()[name]
@@ -97,9 +105,11 @@ def jobs_of(entries: list[Entry], hello: Hello, options: Options) -> list[tuple[
     for name in options.kernels:
         if name not in known:
             raise InputError(f"--kernel: the selected backends have no kernel '{name}'; {suggest(name, known)}")
+    # Ranks take seconds to start, so cases with as many are kept together, after all those of one device.
+    fitted = sorted((_fitted(entry, hello) for entry in entries), key=lambda entry: entry.case.op.devices)
     jobs = [
         (entry, Job(entry.case, backend, name, f"{entry.layer} {entry.case.pass_} {backend}"))
-        for entry in (_fitted(entry, hello.device) for entry in entries)
+        for entry in fitted
         for backend in _backends_for(entry.case, hello, options)
         for name in _chosen(hello.kernels[backend, entry.case.op.name, entry.case.pass_] or [""], options)
     ]
@@ -136,7 +146,7 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
     earlier = EarlierTiles(read_run(options.tiles_from)) if options.tiles_from else None
     if options.out:
         require_room(Path(options.out), Content.RESULT if timed else Content.CHECKS, options.force)
-    with Supervisor(opening_of(options, timed), options.timeout, warn) as worker:
+    with Supervisor(opening_of(options, timed, entries), options.timeout, warn) as worker:
         hello = worker.hello()
         jobs = covering(jobs_of(entries, hello, options), worker, options, warn)
         hello, effort = hello.using({job.backend for _, job in jobs}), options.effort(hello.device.kind, suite.trials)

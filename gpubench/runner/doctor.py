@@ -89,7 +89,7 @@ def examine(wanted: str) -> list[Diagnosis]:
     if "MIG" in device.name:
         findings.append(Diagnosis("MIG", "note", _MIG))
     for name, backend in backends().items():
-        if device.kind not in backend.devices:
+        if device.kind not in backend.devices or backend.spans_devices:  # which the suite collectives tests
             continue
         if backend.is_installed:
             findings.append(_backend(name, device))

@@ -11,8 +11,7 @@ from gpubench.devices import parse_device
 from gpubench.errors import InputError, suggest
 from gpubench.suite import Selection, Suite
 from gpubench.tuning.effort import DEFAULT_TRIALS, PROFILES, Effort
-from gpubench.worker.requests import Sampling
-from gpubench.worker.supervisor import DEFAULT_TIMEOUT_S
+from gpubench.worker.requests import DEFAULT_TIMEOUT_S, Sampling
 
 Place = str | os.PathLike[str]
 

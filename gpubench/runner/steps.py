@@ -24,7 +24,8 @@ def winner_of(row: Row) -> Winner:
 
 
 def step_request(total: Total, sampling: Sampling) -> TimeStep | Skipped:
-    rows = rows_in(total.cases)
+    if not (rows := rows_in(total.launched)):
+        return Skipped("it has only collectives, which are timed one by one")
     if missing := next((row for row in rows if row["status"] != "ok"), None):
         return Skipped(f"{missing['layer']} {missing['pass']} is {missing['status']}, and a step needs every case")
     winners = [(row, winner_of(row)) for row in rows if row["weight"]]
@@ -44,7 +45,7 @@ def time_steps(context: Context, sampling: Sampling, each_backend: bool) -> None
     outcomes: dict[TimeStep, Measured | Failed | Skipped] = {}
     for total in every:
         first = firsts[total.step]
-        has_all = len(total.cases) == len(first.cases) and (total.cases["status"] == "ok").all()
+        has_all = len(total.cases) == len(first.cases) and (total.launched["status"] == "ok").all()
         if not (total is first or total.backend == VENDOR or (each_backend and has_all)):
             continue
         request = step_request(total, sampling)
@@ -53,7 +54,7 @@ def time_steps(context: Context, sampling: Sampling, each_backend: bool) -> None
         if isinstance(request, TimeStep) and request not in outcomes:
             context.progress.working(f"the whole step on {total.title}", None)
             outcomes[request] = attempt(context.worker, request)
-        launches = total.cases.groupby("implementation", sort=False)["weight"].sum().to_dict()
+        launches = total.launched.groupby("implementation", sort=False)["weight"].sum().to_dict()
         _record(
             context,
             total,
@@ -64,7 +65,8 @@ def time_steps(context: Context, sampling: Sampling, each_backend: bool) -> None
 
 
 def _record(context: Context, total: Total, backend: str, outcome: Measured | Failed | Skipped, **more: object) -> None:
-    first, parts_ms = total.cases.iloc[0], total.sum_ms if len(total.timed) == len(total.cases) else None
+    first, times = total.cases.iloc[0], total.launched["honest_ms"] * total.launched["weight"]
+    parts_ms = float(times.sum()) if len(times) and times.notna().all() else None
     context.recorder.add_step(
         outcome,
         backend=backend,

@@ -72,7 +72,7 @@ class TimedRun:
             ceilings.question(result.cases[-1])
             outcome = job_results[job].outcome
             if self._sampling.energy and isinstance(outcome, Measured) and outcome.energy_j is None:
-                context.warn(_NO_ENERGY)
+                context.warn(_NO_ENERGY if job.case.op.devices == 1 else "--energy: a collective's is not measured.")
 
     def _report(self, job: Job, doing: str) -> None:
         self._context.progress.working(f"{job.label}: {doing}", self._pace.left_s())

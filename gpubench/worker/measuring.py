@@ -13,7 +13,7 @@ from gpubench.measure.timing import measure
 from gpubench.results.format import Trial
 from gpubench.threads import thread_map
 from gpubench.worker.cases import CaseSubject, left_to_warm_up_s
-from gpubench.worker.probing import probe_subject
+from gpubench.worker.probing import checking_itself
 from gpubench.worker.replies import Failed, Measured, Passed
 from gpubench.worker.requests import Compile, Confirm, Race, TryTile, Verify, VerifyLink
 from gpubench.worker.subject import time_subject
@@ -72,7 +72,7 @@ def race(workbench: Workbench, request: Race) -> list[float]:
 
 def verify(workbench: Workbench, request: Verify) -> Passed | Failed:
     if request.job.case.op.is_probe:
-        with probe_subject(workbench, request.job) as probe:
+        with checking_itself(workbench.kernel(request.job), workbench, request.job) as probe:
             return probe.finish().outcome
     subject = CaseSubject(workbench.bench(request.job), request.tile, request.job.label)
     if request.dump:
@@ -95,7 +95,7 @@ def verify_link(workbench: Workbench, chain: Chain, request: VerifyLink) -> Pass
 def confirm(workbench: Workbench, request: Confirm) -> Measured | Failed:
     job = request.job
     if job.case.op.is_probe:
-        with probe_subject(workbench, job) as probe:
+        with checking_itself(workbench.kernel(job), workbench, job) as probe:
             return time_subject(workbench.device, probe, request.sampling)
     workbench.end_screening(job.case)
     subject = CaseSubject(workbench.bench(job), request.tile, job.label, is_timed=True)

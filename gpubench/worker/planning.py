@@ -48,6 +48,8 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
     suggested, ranges, reused = request.suggested, request.ranges, request.reused
     if not kernel.reads_its_formats or kernel.lacks():
         return Skipped(kernel.unsupported() or "")
+    if kernel.case.op.is_probe and (reason := kernel.unsupported()):  # more memory would not help it
+        return Skipped(reason)
     _check_declarations(kernel)
     default, space, notes = kernel.default_tile({}), kernel.space(), []
     if too_large := shortage(kernel, default, device):

@@ -1,19 +1,17 @@
 """In the worker: runs a health probe."""
 
-import tempfile
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
+from functools import singledispatch
 
-import psutil
-from filelock import ReadWriteLock
 from msgspec.structs import replace
 
+from gpubench.backends import Kernel
 from gpubench.backends.probe import ProbeKernel, Rig
 from gpubench.devices import Device
 from gpubench.devices.conditions import CardState, Monitor
-from gpubench.files import digest
 from gpubench.measure.stopping import Stopping
 from gpubench.measure.timing import Timer
 from gpubench.ops.probes import SustainedProduct
@@ -21,19 +19,22 @@ from gpubench.results.format import Check, Examination, Sample
 from gpubench.results.store import record
 from gpubench.worker.requests import Job, Sampling
 from gpubench.worker.subject import Findings, Subject, evenly
+from gpubench.worker.turns import turn
 from gpubench.worker.workbench import Workbench
 
 _MOST_MOMENTS = 200
-_EXACT = Check(error=0, bound=0, exact="passed")
+EXACT = Check(error=0, bound=0, exact="passed")
 
 
-def _turn(is_alone: bool) -> AbstractContextManager[None]:
-    """The lock that all of a user's probes on this machine share, held exclusively if `is_alone`."""
-    lock = ReadWriteLock(Path(tempfile.gettempdir(), f"gpubench-probes-{digest(psutil.Process().username())}.db"))
-    return lock.write_lock() if is_alone else lock.read_lock()
+class SelfChecking(Subject):
+    """It brings its own memory and its own check."""
+
+    @abstractmethod
+    def finish(self) -> Findings:
+        """What the launches so far have shown."""
 
 
-class ProbeSubject(Subject):
+class ProbeSubject(SelfChecking):
     """Checks the launches between samples, and reads the card while it is under load."""
 
     most_samples = _MOST_MOMENTS
@@ -64,7 +65,7 @@ class ProbeSubject(Subject):
 
     def finish(self) -> Findings:
         self._check()
-        return Findings(self._fault, None if self._fault else _EXACT)
+        return Findings(self._fault, None if self._fault else EXACT)
 
     def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
         """With its timeline, the link as it was under load, and the latest error counts."""
@@ -81,10 +82,15 @@ class ProbeSubject(Subject):
         return Findings(found.failure, found.check, examination=examination)
 
 
+@singledispatch
+def checking_itself(kernel: Kernel, workbench: Workbench, job: Job) -> AbstractContextManager[SelfChecking]:
+    """The subject for a probe's kernel. Each kind of those registers its own."""
+    raise TypeError(f"{job.case.op.name} checks its own work, which the kernel {job.kernel} does not")
+
+
+@checking_itself.register(ProbeKernel)
 @contextmanager
-def probe_subject(workbench: Workbench, job: Job) -> Iterator[ProbeSubject]:
-    kernel = workbench.kernel(job)
-    assert isinstance(kernel, ProbeKernel)
+def _probe(kernel: ProbeKernel, workbench: Workbench, job: Job) -> Iterator[ProbeSubject]:
     workbench.clear()
-    with _turn(kernel.needs_the_machine), kernel.rig(workbench.device) as rig:
+    with turn(kernel.needs_the_machine), kernel.rig(workbench.device) as rig:
         yield ProbeSubject(workbench.device, kernel, rig, job.label)

@@ -12,6 +12,7 @@ from gpubench.backends.tiles import TileTable
 from gpubench.devices import DeviceInfo
 from gpubench.devices.conditions import Conditions
 from gpubench.errors import GpubenchError
+from gpubench.measure.timing import Reading
 from gpubench.ops import Case
 from gpubench.results.format import Baseline, Check, Examination, Timing, Usage
 
@@ -22,6 +23,7 @@ class Hello:
     versions: dict[str, dict[str, Any]]  # by backend: the software that its times depend on
     kernels: dict[tuple[str, str, str], list[str]]  # by backend, op and pass
     reserves: tuple[str, ...] = ()  # backends that are loaded only if the others lack a case. They have `versions`
+    gpus: int = 0  # that are visible, if the device is one of them
 
     @cached_property
     def backends(self) -> list[str]:
@@ -104,6 +106,18 @@ class Failed:
 class Skipped:
     reason: str
     too_large: bool = False
+
+
+@dataclass(frozen=True)
+class RankSample:
+    reading: Reading
+    fault: str | None  # of its output
+
+
+@dataclass(frozen=True)
+class RankWatch:
+    conditions: Conditions  # of its device, since the case was loaded
+    busy_s: float  # the CPU time of its process so far
 
 
 # Every message from the worker is one of the following. The last three end a request.

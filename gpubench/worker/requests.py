@@ -12,11 +12,23 @@ from gpubench.measure.stopping import FINAL, Stopping
 from gpubench.ops import Case
 from gpubench.plugin.version import Version
 from gpubench.results.format import Trial
-from gpubench.worker.replies import Candidates, Failed, Hello, Measured, PackedBuild, Passed, Plan, Skipped
+from gpubench.worker.replies import (
+    Candidates,
+    Failed,
+    Hello,
+    Measured,
+    PackedBuild,
+    Passed,
+    Plan,
+    RankSample,
+    RankWatch,
+    Skipped,
+)
 
 Reply = TypeVar("Reply")
 # Among the backends of `Open`: those that are the device's own.
 OWN_BACKENDS = "*"
+DEFAULT_TIMEOUT_S = 900.0
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,7 @@ class Open(Request[Hello]):
     flush: bool = True
     true_outputs: bool = False  # a backward pass reads its layer's real output, as a dump needs
     version: Version | None = None  # of the plugins, to load in their place
+    timeout_s: float = DEFAULT_TIMEOUT_S  # of a case, to which it holds any workers that it starts itself
 
 
 @dataclass(frozen=True)
@@ -216,3 +229,32 @@ class TimeModule(Request[Measured | Failed | Skipped]):
     source: str
     trains: bool
     sampling: Sampling
+
+
+# What a worker asks of those that it has started for the ranks of a collective.
+
+
+@dataclass(frozen=True)
+class JoinRanks(Request[Skipped | None]):
+    is_setup = True
+    job: Job
+    rank: int
+    meeting: str  # the file at which the ranks find each other
+
+
+@dataclass(frozen=True)
+class LoadRank(Request[Skipped | None]):
+    job: Job
+
+
+@dataclass(frozen=True)
+class SampleRank(Request[RankSample]):
+    """One launch with all the other ranks, timed and checked."""
+
+    delay_ms: float
+    flush: bool
+
+
+@dataclass(frozen=True)
+class WatchRank(Request[RankWatch]):
+    pass

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from functools import singledispatchmethod
 from typing import Any
 
+from gpubench.backends.distributed.kernels import CollectiveKernel
 from gpubench.backends.kernel import Declined
 from gpubench.devices import DeviceInfo, list_devices
 from gpubench.measure.ceilings import measure_ceilings, measure_floors
 from gpubench.measure.chain import Chain
 from gpubench.results.format import Trial
-from gpubench.worker import measuring, planning, stepping
+from gpubench.worker import collective, measuring, planning, stepping  # noqa: F401 (collective registers its subject)
 from gpubench.worker import requests as ask
+from gpubench.worker.rank import Rank
 from gpubench.worker.replies import (
     Candidates,
     Failed,
@@ -22,9 +24,12 @@ from gpubench.worker.replies import (
     PackedBuild,
     Passed,
     Plan,
+    RankSample,
+    RankWatch,
     ReferenceWork,
     Skipped,
 )
+from gpubench.worker.supervisor import WorkerFailure
 from gpubench.worker.workbench import Workbench
 
 
@@ -33,6 +38,13 @@ def _unless_declined(work: Callable[[], ask.Reply]) -> ask.Reply | Skipped:
         return work()
     except Declined as reason:
         return Skipped(str(reason))
+
+
+def _unless_a_rank_fails(work: Callable[[], ask.Reply]) -> ask.Reply | Failed | Skipped:
+    try:
+        return _unless_declined(work)
+    except WorkerFailure as failure:
+        return Failed(failure.status, failure.reason)
 
 
 class Service:
@@ -106,11 +118,11 @@ class Service:
 
     @answer.register
     def _verify(self, request: ask.Verify) -> Passed | Failed | Skipped:
-        return _unless_declined(lambda: measuring.verify(self._workbench, request))
+        return _unless_a_rank_fails(lambda: measuring.verify(self._workbench, request))
 
     @answer.register
     def _confirm(self, request: ask.Confirm) -> Measured | Failed | Skipped:
-        return _unless_declined(lambda: measuring.confirm(self._workbench, request))
+        return _unless_a_rank_fails(lambda: measuring.confirm(self._workbench, request))
 
     @answer.register
     def _begin_chain(self, request: ask.BeginChain) -> None:
@@ -127,3 +139,27 @@ class Service:
     @answer.register
     def _module(self, request: ask.TimeModule) -> Measured | Failed | Skipped:
         return stepping.time_module(self._workbench, request)
+
+    def _collective(self, job: ask.Job) -> CollectiveKernel:
+        kernel = self._workbench.kernel(job)
+        assert isinstance(kernel, CollectiveKernel)
+        return kernel
+
+    @answer.register
+    def _join(self, request: ask.JoinRanks) -> Skipped | None:
+        def join() -> None:
+            self._rank = Rank(self._workbench.device, self._collective(request.job), request.rank, request.meeting)
+
+        return _unless_declined(join)
+
+    @answer.register
+    def _load(self, request: ask.LoadRank) -> Skipped | None:
+        return _unless_declined(lambda: self._rank.load(self._collective(request.job)))
+
+    @answer.register
+    def _sample(self, request: ask.SampleRank) -> RankSample:
+        return self._rank.sample(request.delay_ms, request.flush)
+
+    @answer.register
+    def _watch(self, request: ask.WatchRank) -> RankWatch:
+        return self._rank.watch()

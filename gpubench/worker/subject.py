@@ -1,4 +1,4 @@
-"""The one path that times anything with a launch and a check: a case, a step, a module or a probe."""
+"""The one path that times anything with a launch and a check: a case, a step, a module, a probe or a collective."""
 
 import math
 import statistics
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gpubench.backends import Tile
 from gpubench.devices import Device
-from gpubench.devices.conditions import Monitor
+from gpubench.devices.conditions import Conditions, Monitor
 from gpubench.measure.energy import joules_per_launch
 from gpubench.measure.flags import timing_flags
 from gpubench.measure.stopping import RIVAL, WARM_UP_S, Stopping
@@ -45,6 +45,7 @@ class Subject(ABC):
     timer: Timer
     rival: tuple[Tile, Timer] | None = None  # another tile on the same buffers, to be timed in turn with it
     most_samples: int | None = None  # that its result keeps, evenly spaced
+    is_metered = True  # this device's energy counter sees all of its work
 
     def stopping(self, sampling: Sampling, device: Device) -> Stopping:
         return sampling.stopping(device.info.kind)
@@ -54,6 +55,9 @@ class Subject(ABC):
 
     def watch(self, monitor: Monitor) -> None:  # noqa: B027
         """Called after each round of samples."""
+
+    def conditions(self, monitor: Monitor) -> Conditions:
+        return monitor.conditions()
 
     @abstractmethod
     def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
@@ -70,11 +74,10 @@ def time_subject(device: Device, subject: Subject, sampling: Sampling) -> Measur
     with device.named_range(f"{subject.label} timing"):
         timers = [timer, subject.rival[1]] if subject.rival else [timer]
         series, *rivals = measure(timers, stopping, subject.warm_up_s(stopping), poll, RIVAL)
-    conditions, samples_ms = monitor.conditions(), series.samples_ms
+    conditions, samples_ms = subject.conditions(monitor), series.samples_ms
     paired = len(rivals[0].samples_ms) if rivals else 0
-    energy_j = (
-        joules_per_launch(timer.replay, device.synchronize, device.monitor().energy_j) if sampling.energy else None
-    )
+    meters = sampling.energy and subject.is_metered
+    energy_j = joules_per_launch(timer.replay, device.synchronize, device.monitor().energy_j) if meters else None
 
     found = subject.findings(samples_ms, is_overwritten=paired == len(samples_ms) or sampling.energy)
     if found.failure:

@@ -19,9 +19,8 @@ from gpubench.errors import MachineError
 from gpubench.files import PACKAGE
 from gpubench.threads import core_count
 from gpubench.worker.replies import Answered, Failed, Hello, Message, Raised, ReferenceWork, Refused, Warned
-from gpubench.worker.requests import Open, Reply, Request
+from gpubench.worker.requests import DEFAULT_TIMEOUT_S, Open, Reply, Request
 
-DEFAULT_TIMEOUT_S = 900.0
 _LEEWAY = 10  # times what a request's launches are known to take
 
 

@@ -8,6 +8,7 @@ from gpubench.backends import BACKENDS, Kernel, default_backends, kernel_for, lo
 from gpubench.backends.registry import PLUGIN_KERNELS, kernel_names
 from gpubench.backends.registry import backends as every_backend
 from gpubench.devices import open_device
+from gpubench.devices.driver import query_driver
 from gpubench.devices.memory import free_host_bytes, keep_freed_memory, return_freed_memory
 from gpubench.measure.bench import Bench
 from gpubench.measure.evaluation import host_bytes
@@ -16,6 +17,7 @@ from gpubench.measure.reference import Reference
 from gpubench.measure.shelf import Shelf
 from gpubench.ops import OPS, Arrays, Case
 from gpubench.plugin.loading import load_plugins, load_version
+from gpubench.worker.group import RankGroup
 from gpubench.worker.replies import Hello
 from gpubench.worker.requests import OWN_BACKENDS, Job, Open
 from gpubench.worker.versions import library_versions
@@ -41,6 +43,7 @@ class Workbench:
         self._shelf, self._ledger = shelf_for(info.kind), Ledger()
         self._open: tuple[Job, Bench] | None = None
         self._reference: Reference | None = None
+        self._group = RankGroup(request.timeout_s, reference_work)
 
         if request.version:
             load_version(request.plugins, request.version)
@@ -63,7 +66,8 @@ class Workbench:
         others = [name for name in every_backend() if OWN_BACKENDS in request.backends and name not in backends]
         reserves = [name for name in others if (one := every_backend()[name]).could_fill_in(info) and one.is_installed]
         versions = {backend: library_versions(info, backend) for backend in (*(backends or own), *reserves)}
-        self.hello = Hello(info, versions, kernels, tuple(reserves))
+        gpus = len(query_driver().capabilities) if info.kind == "cuda" else 0
+        self.hello = Hello(info, versions, kernels, tuple(reserves), gpus)
 
     def can_run(self, job: Job) -> bool:
         """Whether the backend's own kernel takes the case, given the memory."""
@@ -95,6 +99,13 @@ class Workbench:
             return_freed_memory()
         return Reference(kernel.case, whole_layer, None, shelf, self._ledger, self._reference_work)
 
+    def ranks(self, job: Job, places: tuple[str, ...]) -> RankGroup:
+        """A rank on each of these devices. They last until the device is next used for anything else."""
+        if self._open or self._reference:
+            self.clear()
+        self._group.begin(job, places)
+        return self._group
+
     def free_device(self) -> None:
         """Gives back the device's memory. A host with memory of its own keeps its references."""
         if self.device.shares_host_memory:
@@ -115,6 +126,7 @@ class Workbench:
         return_freed_memory()
 
     def _close(self) -> None:
+        self._group.close()
         if self._open:
             kernel, self._open = self._open[1].kernel, None
             gc.collect(1)

@@ -26,6 +26,7 @@ CONDITIONS = {"clock_mhz": 1755, "max_clock_mhz": 1980, "temperature_c": 59, "po
 CONDITIONS |= {"throttle_reasons": ["power cap"]}
 # In GB/s or GFLOP/s.
 RATES = {"memory": 3000, "to-device": 50, "from-device": 50, "peers": 380, "patterns": 2900, "launch": 1}
+RATES |= {"all-reduce": 600}
 RATES |= {"float32": 51e3, "tf32": 380e3, "float16": 760e3, "bfloat16": 780e3, "float8_e4m3": 1400e3}
 
 
