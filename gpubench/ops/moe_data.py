@@ -112,8 +112,10 @@ def _few_weights(op: "Moe") -> list[HardData]:
     lights = {"up": _light(op, "up", 4), "down": _light(op, "down", 2)}
 
     def change(turn: int, inputs: Arrays) -> Arrays:
-        tensors = op.tensors()
-        changed = {name: solid(inputs[name], tensors[name].limit) for name in ("x", *op.biases)}
+        changed = {"x": solid(inputs["x"])}
+        for name in op.biases:  # neighbours get opposite signs
+            signs = np.resize(np.float32([1, -1]), inputs[name].shape[1])
+            changed[name] = solid(np.abs(inputs[name]), op.tensors()[name].limit) * signs
         return changed | _lit(op, inputs, "up", lights["up"], turn) | _lit(op, inputs, "down", lights["down"], turn)
 
     sets = max((light.in_turns("few non-zero weights", change) for light in lights.values()), key=len)

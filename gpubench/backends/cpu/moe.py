@@ -43,9 +43,7 @@ _SETTINGS = record_type(
     "multiply x choices shares w_up w_down b_up b_down y order ends groups hidden scratch scratch_bytes",
     at=record_type(_OWN),
 )
-_GROUP = (
-    4  # integers that describe one: its expert, its first place in the order, its size and its hidden values' start
-)
+_GROUP = 4  # integers in a group's entry: its expert, its start in the order, its size and its hidden values' start
 _PITCH_GAP = 16  # floats after a thin operand's row, so that the rows fall in different sets of the cache
 _TRIAL_FLOPS, _TRIAL_BYTES = 4e9, 3e8  # the bytes are more than a cache holds, as a whole model's experts are
 

@@ -137,13 +137,17 @@ class CudaKernel(Kernel):
         """Those that only a check needs."""
         return []
 
+    def reach(self, name: str) -> int:
+        """The elements of a tensor that 32-bit offsets have to cover."""
+        return self.case.tensors[name].size
+
     def unsupported(self) -> str | None:
         if reason := super().unsupported():
             return reason
         if self.case.dtype != "float32" and self.device.sm < 80:
             return f"{self.case.dtype} needs sm_80 or later; this GPU is {self.device.architecture}"
         for name, tensor in self.case.tensors.items():
-            if tensor.size > MAX_ELEMENTS:
+            if self.reach(name) > MAX_ELEMENTS:
                 return f"{name} has {tensor.size:,} elements, more than 32-bit offsets reach; use a smaller batch"
         return None
 

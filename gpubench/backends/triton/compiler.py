@@ -34,12 +34,15 @@ TYPES = {
     "float8_e5m2": "fp8e5",
     "int8": "i8",
     "uint8": "u8",
+    "int32": "i32",
 }
 # The module of each program. A program takes pointers, and last its constants as C.
 _MODULES = {
     "product": "gathered",
     "matrices": "described",
     "masked_rows": "masked_rows",
+    "expert_product": "experts",
+    **dict.fromkeys(("sort_pairs", "sum_pairs"), "routing"),
     **dict.fromkeys(("packed_product", "quantise_rows"), "packed"),
     **dict.fromkeys(("attention", "attention_merge", "attention_queries", "attention_keys"), "flash"),
 }
