@@ -53,7 +53,7 @@ def _plain_sums(w: tl.tensor, rows: tl.tensor, x_rows: tl.tensor, is_pair: tl.te
 
 @triton.jit
 def _block(
-    operand: tl.tuple, layer: tl.tuple, shares: tl.tensor, out: tl.tensor, first_row: tl.tensor, pairs: tl.tensor,
+    operand: tl.tuple, layer: tl.tuple, out: tl.tensor, first_row: tl.tensor, pairs: tl.tensor,
     count: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     x, x_scale = operand
@@ -83,8 +83,6 @@ def _block(
             sums *= others
         if out.dtype.element_ty == tl.float32:  # tf32 is cut, so half a unit first makes that rounding
             sums = (sums.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
-    else:
-        sums *= tl.load(shares + pairs, is_pair, 0.0)[None, :]
     places = pairs.to(tl.int64)[None, :] * C.outputs + rows[:, None]
     tl.store(out + places, sums.to(out.dtype.element_ty), is_pair[None, :] & (rows < C.outputs)[:, None])
 
@@ -92,9 +90,9 @@ def _block(
 @triton.jit
 def expert_product(
     x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, w_tensor_scale: tl.tensor, bias: tl.tensor,
-    choices: tl.tensor, shares: tl.tensor, order: tl.tensor, batches: tl.tensor, out: tl.tensor, C: tl.constexpr,
+    choices: tl.tensor, order: tl.tensor, batches: tl.tensor, out: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes out[pair, row]: the hidden values going up, and going down the results times their shares."""
+    """Writes out[pair, row]: going up the hidden values, and going down the experts' results."""
     R: tl.constexpr = C.routing
     in_group: tl.constexpr = C.group * ((C.outputs + C.block_rows - 1) // C.block_rows)
     first_place, own = tl.program_id(0) // in_group * C.group, tl.program_id(0) % in_group
@@ -102,9 +100,10 @@ def expert_product(
     batch, first_row = batch_at(choices, batches, first_place + own % height, R), own // height * C.block_rows
     expert, count = batch[0].to(tl.int64), batch[2]
     if count > 0:
-        layer = w + expert * C.w_pitch, w_scale + expert * C.scale_pitch, w_tensor_scale + expert, bias + expert * C.rows
+        scales = w_scale + expert * C.scale_pitch, w_tensor_scale + expert
+        layer = w + expert * C.w_pitch, scales[0], scales[1], bias + expert * C.rows
         if C.narrow > 0 and count <= C.narrow:  # an expert's last batch is often far from full
-            _block((x, x_scale), layer, shares, out, first_row, pairs_of(choices, order, batch, C.narrow, R), count, C)
+            _block((x, x_scale), layer, out, first_row, pairs_of(choices, order, batch, C.narrow, R), count, C)
         else:
             pairs = pairs_of(choices, order, batch, R.block_pairs, R)
-            _block((x, x_scale), layer, shares, out, first_row, pairs, count, C)
+            _block((x, x_scale), layer, out, first_row, pairs, count, C)

@@ -30,6 +30,7 @@ _MOST_SUMS, _MOST_REGISTERS = 128, 230  # a thread's
 _LATENCY, _OVERHEAD = 800, 3000
 # What one does in a clock: bytes from memory and from the L2 cache, and weights unpacked.
 _FROM_MEMORY, _FROM_CACHE, _UNPACKED = 12, 40, 64
+_RUN_COST = 16  # bytes' worth of memory's time that each separate run of them costs
 
 
 class _Side(NamedTuple):
@@ -87,9 +88,8 @@ class TritonMoe(TritonKernel):
 
     def _sides(self, tile: Tile) -> tuple[_Side, _Side]:
         op = self._op
-        return _Side("up", op.units, op.features, tile["y"], 1 + op.gated), _Side(
-            "down", op.features, op.units, tile["w"], 1
-        )
+        up = _Side("up", op.units, op.features, tile["y"], 1 + op.gated)
+        return up, _Side("down", op.features, op.units, tile["w"], 1)
 
     def _step_rows(self, side: _Side) -> int:
         """Of the weights. Packed ones have a loop for the gate and another for its partner."""
@@ -104,9 +104,10 @@ class TritonMoe(TritonKernel):
     def _registers(self, tile: Tile, side: _Side) -> int:
         threads, rows, x = 32 * tile["warps"], self._step_rows(side), tile["x"]
         sums = side.block_rows * x * (side.halves + self._is_fp8)
-        held = rows * (self._weight_bytes < self._x_bytes) + (rows + x) * self._uses_mma_sync(tile, side)
-        copies = (rows * self._weight_bytes + x * self._x_bytes) * tile["z"] / 16
-        return int(sums + held * min(tile["z"], 128) * self._x_bytes * 3 / 8 + 2 * copies) // threads + 48
+        unpacked = 1.5 * rows * tile["z"] * (self._weight_bytes < self._x_bytes)
+        fragments = (rows + x) * min(tile["z"], 128) * self._x_bytes * 3 / 8 * self._uses_mma_sync(tile, side)
+        addresses = (rows * self._weight_bytes + x * self._x_bytes) * tile["z"] / 8
+        return int(sums + unpacked + fragments + addresses) // threads + x // 2 * self._is_fp8 + 48
 
     def _uses_mma_sync(self, tile: Tile, side: _Side) -> bool:
         return self.device.sm not in range(90, 120) or side.block_rows < 64
@@ -116,6 +117,8 @@ class TritonMoe(TritonKernel):
         for name, least in (("x", 16), ("y", 16), ("w", 16), ("z", least_z), ("warps", 1)):
             if tile[name] & (tile[name] - 1) or tile[name] < least:
                 return f"{name} must be a power of two, from {least}"
+        if tile["stages"] < 2:
+            return "stages must be at least 2"
         if self._is_fp8 and tile["z"] > FP8_MOST_STEP:
             return f"an fp8 sum has to move to float32 every {FP8_MOST_STEP} terms"
         for side in self._sides(tile):
@@ -147,8 +150,8 @@ class TritonMoe(TritonKernel):
         device, z, rows, (batches, room) = self.device, tile["z"], self._step_rows(side), self._batches(tile)
         blocks, registers = batches * ceil_div(side.outputs, side.block_rows), self._registers(tile, side)
         in_turn, weights = ceil_div(blocks, device.units), rows * z * self._weight_bytes
-        fitting = min(device.shared_bytes_per_unit // self._shared_bytes(tile, side), 2048 // (registers * tile["warps"]))
-        together = max(1, min(fitting, in_turn))
+        fitting = device.shared_bytes_per_unit // self._shared_bytes(tile, side), 2048 // (registers * tile["warps"])
+        together = max(1, min(*fitting, in_turn))
         rate = (2048 if device.sm < 90 else 4500 if self._uses_mma_sync(tile, side) else 8192) / self._x_bytes
         is_shared_out = side.block_rows < 16 * tile["warps"]  # so that several warps read the same weights
         times = (
@@ -160,8 +163,9 @@ class TritonMoe(TritonKernel):
         steps = ceil_div(side.depth, z) * side.halves * side.block_rows // rows
         busy = in_turn * (steps * (max(times) + 0.2 * sum(times)) + _OVERHEAD / together)
         read = len(self._counts) * side.halves * side.outputs * side.depth * self._weight_bytes
-        reading = read / (_FROM_MEMORY * device.units)
-        return (max(busy, reading) + 0.2 * min(busy, reading)) * (3 if registers > _MOST_REGISTERS else 1)
+        reading = read * (1 + _RUN_COST / (z * self._weight_bytes)) / (_FROM_MEMORY * device.units)
+        stalls = (1 + 0.2 / (tile["stages"] - 1) ** 2) * (3 if registers > _MOST_REGISTERS else 1)
+        return (max(busy, reading) + 0.2 * min(busy, reading)) * stalls
 
     def cost(self, tile: Tile) -> float:
         return sum(self._clocks(tile, side) for side in self._sides(tile))
@@ -173,8 +177,8 @@ class TritonMoe(TritonKernel):
     def _areas(self, tile: Tile) -> dict[str, int]:
         """Their starts in the workspace, and under "end" its size."""
         op = self._op
-        sizes = {"order": 4 * op.pairs, "batches": 12 * self._places(tile), "hidden": self._itemsize * op.pairs * op.units}
-        sizes["parts"] = self._itemsize * op.pairs * op.features * (op.active > 1)
+        sizes = {"order": 4 * op.pairs, "batches": 12 * self._places(tile)}
+        sizes |= {"hidden": self._itemsize * op.pairs * op.units, "parts": self._itemsize * op.pairs * op.features}
         for side, rows in (("up", op.rows), ("down", op.pairs)) if self._is_fp8 else ():
             matrix = op.quantised[side]
             sizes |= {f"{side}_codes": rows * matrix.features, f"{side}_scales": 4 * rows * matrix.groups}
@@ -221,24 +225,22 @@ class TritonMoe(TritonKernel):
             operand, operand_dtype = (at[f"{side.name}_codes"], at[f"{side.name}_scales"]), "float8_e4m3"
             first = [quantise_call(matrix, dtype, x_rows, x, *operand)]
         layer = stored_pointers(matrix, self.case) if matrix else (dtype, dtype, dtype)
-        pointers = operand_dtype, "float32", *layer, dtype, "int32", "float32", "int32", "int32", dtype
+        pointers = operand_dtype, "float32", *layer, dtype, "int32", "int32", "int32", dtype
         program = Program("expert_product", Specialised(constants, pointers, tile["stages"]), 32 * tile["warps"])
         weights = *(*stored, None, None)[:3], f"b_{side.name}" if op.bias else None
-        arguments = *operand, *weights, "choices", "shares", at["order"], at["batches"], out, None, None
+        arguments = *operand, *weights, "choices", at["order"], at["batches"], out, None, None
         return [*first, Call(program, (self._places(tile) * ceil_div(side.outputs, side.block_rows),), arguments)]
 
     def calls(self, tile: Tile) -> list[Call]:
-        op, at, (up, down) = self._op, self._areas(tile), self._sides(tile)
+        op, dtype, at, (up, down) = self._op, self.case.dtype, self._areas(tile), self._sides(tile)
         sorting = Program("sort_pairs", Specialised(self._routing(tile), ("int32",) * 3), 256)
         sizes = Frozen(features=op.features, active=op.active, unrolled=min(op.active, 8), block=_SUMMED_AT_ONCE)
-        summing = Program("sum_pairs", Specialised(sizes, (self.case.dtype,) * 2), 128)
-        sort = Call(sorting, (op.experts,), ("choices", at["order"], at["batches"], None, None))
-        total = Call(summing, (op.rows, ceil_div(op.features, _SUMMED_AT_ONCE)), (at["parts"], "y", None, None))
+        summing = Program("sum_pairs", Specialised(sizes, (dtype, "float32", dtype)), 128)
         return [
-            *[sort] * self._is_sorted,
+            *[Call(sorting, (op.experts,), ("choices", at["order"], at["batches"], None, None))] * self._is_sorted,
             *self._product(tile, up, "x", at["hidden"]),
-            *self._product(tile, down, at["hidden"], at["parts"] if op.active > 1 else "y"),
-            *[total] * (op.active > 1),
+            *self._product(tile, down, at["hidden"], at["parts"]),
+            Call(summing, (op.rows, ceil_div(op.features, _SUMMED_AT_ONCE)), (at["parts"], "shares", "y", None, None)),
         ]
 
 

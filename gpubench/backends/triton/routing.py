@@ -68,10 +68,11 @@ def pairs_of(choices: tl.tensor, order: tl.tensor, batch: tl.tuple, WIDTH: tl.co
 
 
 @triton.jit
-def sum_pairs(parts: tl.tensor, y: tl.tensor, C: tl.constexpr) -> None:
-    """A program has some features of one token."""
+def sum_pairs(parts: tl.tensor, shares: tl.tensor, y: tl.tensor, C: tl.constexpr) -> None:
+    """A program has some features of one token, and adds its experts' results, each times its share."""
     token, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * C.block + tl.arange(0, C.block)
     total, exists = tl.zeros((C.block,), tl.float32), features < C.features
     for slot in tl.range(C.active, loop_unroll_factor=C.unrolled):
-        total += tl.load(parts + (token * C.active + slot) * C.features + features, exists, 0.0).to(tl.float32)
+        pair = token * C.active + slot
+        total += tl.load(shares + pair) * tl.load(parts + pair * C.features + features, exists, 0.0).to(tl.float32)
     tl.store(y + token * C.features + features, total.to(y.dtype.element_ty), exists)
