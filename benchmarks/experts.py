@@ -67,7 +67,9 @@ def beside_transformers(device: Device, tokens: int) -> Line:
         return torch.as_tensor(module(*routed))
 
     torch.set_num_threads(device.info.units)
-    rivals = {name: partial(theirs, name) for name in _IMPLEMENTATIONS if name != "batched_mm" or tokens <= _MOST_BATCHED}
+    rivals = {
+        name: partial(theirs, name) for name in _IMPLEMENTATIONS if name != "batched_mm" or tokens <= _MOST_BATCHED
+    }
     for run in rivals.values():
         torch.testing.assert_close(run(), given["y"], rtol=1e-4, atol=1e-4)
     times = _in_turns_ms({"cpu": partial(bound.timer.launch, None), **rivals})
