@@ -114,7 +114,7 @@ def _few_weights(op: "Moe") -> list[HardData]:
     def change(turn: int, inputs: Arrays) -> Arrays:
         changed = {"x": solid(inputs["x"])}
         for name in op.biases:  # neighbours get opposite signs
-            signs = np.resize(np.float32([1, -1]), inputs[name].shape[1])
+            signs = np.resize(np.array([1, -1], np.float32), inputs[name].shape[1])
             changed[name] = solid(np.abs(inputs[name]), op.tensors()[name].limit) * signs
         return changed | _lit(op, inputs, "up", lights["up"], turn) | _lit(op, inputs, "down", lights["down"], turn)
 

@@ -220,7 +220,8 @@ class TritonMoe(TritonKernel):
             w_pitch=pitches[0],
             scale_pitch=pitches[1] if matrix else 0,
         )
-        first, operand, operand_dtype = list[Call](), (x, None), dtype
+        operand: tuple[str | int, int | None] = x, None
+        first, operand_dtype = list[Call](), dtype
         if matrix and self._is_fp8:
             operand, operand_dtype = (at[f"{side.name}_codes"], at[f"{side.name}_scales"]), "float8_e4m3"
             first = [quantise_call(matrix, dtype, x_rows, x, *operand)]
