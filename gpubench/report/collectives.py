@@ -52,7 +52,7 @@ def collectives_table(frame: pd.DataFrame) -> list[Table]:
 
 
 def bandwidth_by_side(sides: pd.DataFrame) -> list[Table]:
-    """With a column for each side. Unlike times, these bear comparing between different counts of ranks."""
+    """A row for each size and count of ranks, and a column for each side."""
     if (rows := _collectives(sides)).empty:
         return []
     names, lines = list(rows["side"].unique()), []

@@ -41,7 +41,8 @@ def _sum_cell(rows: pd.DataFrame, tone: Tone = "") -> Cell:
     """With the vendor's sum over this one, where both have times."""
     is_doubted = _is_doubted(rows["step_ms"], rows["disturbed"])
     cell = doubted(number(rows["step_ms"].sum() if len(rows) else None, tone=tone), is_doubted)
-    vendor_ms = rows["vendor_ms"].mask(rows["implementation"] == VENDOR, rows["median_ms"]) * rows["weight"]
+    is_vendors_too = (rows["implementation"] == VENDOR) | rows["is_collective"]
+    vendor_ms = rows["vendor_ms"].mask(is_vendors_too, rows["median_ms"]) * rows["weight"]
     if rows["vendor_ms"].isna().all() or not (own_ms := rows["step_ms"][vendor_ms.notna()].sum()):
         return cell
     is_doubted |= _is_doubted(vendor_ms, rows["vendor_usable"].eq(False))
@@ -159,14 +160,15 @@ def _step_notes(step: Row, name: str, total: Total | None) -> Iterator[Cell]:
 
 def _step_cells(step: Row, total: Total | None) -> list[Cell | str]:
     added = total.collectives_ms if total else 0
+    ms, vendor_ms = (step[name] + (added or 0) for name in ("median_ms", "vendor_ms"))
     return [
-        number(step["median_ms"] + (added or 0), tone="strong"),
+        number(ms, tone="strong"),
         Cell("left out", "warn") if added is None else number(added or None),
         percent(step["spread"], 1, "dim"),
         doubted(
             number(total.rate(step["honest_ms"] + (added or 0)) if total else None, tone="strong"), step["disturbed"]
         ),
-        doubted(ratio(None if mixes_methods(step) else step["vs_vendor"]), rests_on_doubt(step)),
+        doubted(ratio(None if mixes_methods(step) else vendor_ms / ms), rests_on_doubt(step)),
         number(total.sum_ms if total and len(total.timed) == len(total.cases) else None),
         listing([f"{count:,} {kernel}" for kernel, count in (step["tile"] or {}).items()]),
         "" if step["method"] == "clock" else step["method"] or "",

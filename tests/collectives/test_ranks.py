@@ -4,6 +4,10 @@ import ipaddress
 import json
 import os
 import signal
+import subprocess
+import sys
+import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +24,7 @@ from gpubench.results.steps import totals
 from gpubench.results.table import read_table
 from gpubench.runner.api import verify
 from gpubench.runner.progress import Progress
-from gpubench.worker import Job, collective
+from gpubench.worker import Job, collective, turns
 from gpubench.worker.replies import RankSample, RankWatch
 from gpubench.worker.requests import SampleRank, Sampling
 from gpubench.worker.subject import time_subject
@@ -175,3 +179,16 @@ def test_a_stranger_on_any_ranks_gpu_counts_but_a_waiting_worker_does_not(cpu, m
     monkeypatch.setattr(collective, "others_waiting", lambda: waiting)
     monitor = SimpleNamespace(conditions=lambda: Conditions(other_processes=seen[0]))
     assert subject_of(cpu, MadeUpRanks(others=seen)).conditions(monitor).other_processes == others
+
+
+@pytest.mark.thorough
+def test_a_worker_that_waits_for_its_turn_is_counted(workdir, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(workdir))
+    monkeypatch.setattr(tempfile, "tempdir", str(workdir))
+    script = "from gpubench.worker.turns import turn\nwith turn(False): pass"
+    with turns.turn(is_alone=True):
+        assert turns.others_waiting() == 0
+        waiter, deadline = subprocess.Popen([sys.executable, "-c", script]), time.monotonic() + 60
+        while not (waiting := turns.others_waiting()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+    assert (waiting, waiter.wait(60), turns.others_waiting()) == (1, 0, 0)

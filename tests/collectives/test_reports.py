@@ -95,6 +95,13 @@ def test_every_backends_step_has_the_collectives():
     ]
 
 
+def test_ratios_to_the_vendor_have_the_collectives_on_both_sides(cli):
+    cases = [case(0, 1.0), case(0, 4.0, backend="torch"), sharded(0.5)[-1]]
+    measured = steps(1.0)["steps"] + steps(2.5, backend="torch")["steps"]
+    shown = flat(cli("report", save(Path("a.json"), 0, cases, steps=measured)))
+    assert "3.00 (2.00x)" in shown and " 1.50x " in shown
+
+
 @pytest.mark.parametrize(
     ("changes", "verdict"),
     [({}, "measured"), ({"median_ms": 20.0}, "low"), ({"status": "wrong", "reason": "rank 3: ..."}, "fault"),
