@@ -74,7 +74,7 @@ def random_op(seed):
 
 
 def cases(op, dtype="float32"):
-    return [Case(op, pass_, dtype) for pass_ in (op.passes if op.density else op.all_passes())]
+    return [Case(op, pass_, dtype) for pass_ in (["forward"] if op.density or op.forward_only else op.all_passes())]
 
 
 def random_tile(kernel, seed):

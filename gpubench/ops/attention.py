@@ -181,7 +181,9 @@ class Attention(KeyCache):
         # A score's sum need not cancel, so errors walk at its size.
         in_a_score = _SCORE_UNIT * 0.75 * math.sqrt(self.head_size)
         worst = ROUNDOFF * (128 + in_a_score + math.sqrt(self.terms(pass_)) + roundings) * (64 if inexact else 1)
-        return Bounds(worst + precision.operand_roundoff * (1 if pass_ == "forward" else 3) * (2 if inexact else 1))
+        # A library may round the scores too, and one that writes out a cap does so at each of its three steps.
+        times = (4 if self.softcap else 2) if inexact else 1
+        return Bounds(worst + precision.operand_roundoff * (1 if pass_ == "forward" else 3) * times)
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         return attention_data.hard_sets(self, pass_, precision)

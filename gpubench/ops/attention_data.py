@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # A function may round its scores to 16 bits. One of 11, which it takes to stand out, then moves its share by so much.
 _OF_A_MATCH = 16
+_OF_A_CAP = 32  # a cap that is written out rounds each score three times more, and at the cap's own size
 _LEVEL = 64  # a key's last feature, where that alone sets its score: well over the length of the rest
 
 
@@ -141,7 +142,7 @@ def _heavy_sinks(op: "Attention") -> HardData:
 def _capped(op: "Attention", cap: float) -> list[HardData]:
     """A key has the lower of two scores and negative values, or the higher and positive ones."""
 
-    def between(lower: float, higher: float, name: str) -> HardData:
+    def between(lower: float, higher: float, name: str, roundings: float) -> HardData:
         def change(inputs: Arrays) -> Arrays:
             is_high = draws(inputs["k"].shape[:-1], 2) > 0
             levels = np.where(is_high, higher, lower) / cap * _LEVEL
@@ -149,12 +150,12 @@ def _capped(op: "Attention", cap: float) -> list[HardData]:
             changed["v"] = np.copysign(solid(inputs["v"]), is_high[..., None] - np.float32(0.5))
             return changed | ({"dy": np.abs(inputs["dy"])} if "dy" in inputs else {})
 
-        return HardData(name, change, roundings=_OF_A_MATCH)
+        return HardData(name, change, roundings=roundings)
 
     # The cap's slope at itself is 0.42, so the first pair ends up about 2 apart, and the second level.
     return [
-        between(cap, cap + 5, "scores near the soft cap"),
-        between(3 * cap, 4 * cap, "scores far over the soft cap"),
+        between(cap, cap + 5, "scores near the soft cap", _OF_A_CAP),
+        between(3 * cap, 4 * cap, "scores far over the soft cap", _OF_A_MATCH),
     ]
 
 

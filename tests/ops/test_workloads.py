@@ -13,15 +13,19 @@ from tests.shapes import WORKLOADS, random_workload, sequences
 OPS = [*WORKLOADS.values(), *map(random_workload, range(48))]
 
 
+def passes(op):
+    return ("forward",) if op.forward_only else op.passes
+
+
 def seeded_layer(op):
-    names = [*op.reads("forward"), *["dy"] * (len(op.passes) > 1)]
+    names = [*op.reads("forward"), *["dy"] * (len(passes(op)) > 1)]
     return {n: v if v.dtype.kind == "i" else v.astype(float) for n, v in seeded(Case(op, "forward"), names).items()}
 
 
 def all_passes(op, values):
     values = dict(values)
     for pass_ in ("forward", "gradient", "coefficient"):
-        values |= op.reference(pass_, {name: values[name] for name in op.reads(pass_)}) if pass_ in op.passes else {}
+        values |= op.reference(pass_, {name: values[name] for name in op.reads(pass_)}) if pass_ in passes(op) else {}
     return values
 
 
@@ -37,14 +41,14 @@ def test_references_match_pytorch(op):
     given = seeded_layer(op) | op.dumped(values)
     tensors = {name: torch.tensor(array, requires_grad=array.dtype.kind == "f") for name, array in given.items()}
     y = pytorch_forward(torch, op, tensors)
-    np.testing.assert_allclose(values["y"], y.detach(), rtol=1e-10, atol=1e-12)
+    np.testing.assert_allclose(values[op.ports.output], y.detach(), rtol=1e-10, atol=1e-12)
     if "dy" in values:
         y.backward(torch.tensor(values["dy"]))
     for name in (name for name in given if f"d{name}" in values):
         np.testing.assert_allclose(values[f"d{name}"], tensors[name].grad, rtol=1e-9, atol=1e-11, err_msg=name)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if len(op.passes) > 1], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if len(passes(op)) > 1], ids=lambda op: op.name)
 def test_gradients_match_finite_differences(op):
     values, rng = all_passes(op, seeded_layer(op)), np.random.default_rng(1)
     for name in (name for name in op.reads("forward") if f"d{name}" in values):
@@ -103,7 +107,7 @@ def test_zeros_and_an_error_of_a_thousandth_fail_for_every_output(op):
     from gpubench.measure.check import check
     from gpubench.measure.standard import bounds_for
 
-    for case in (Case(op, pass_) for pass_ in op.passes):
+    for case in (Case(op, pass_) for pass_ in passes(op)):
         data = real_data(case)
         right = {name: v if v.dtype.kind == "i" else v.astype(np.float32) for name, v in data.expected.items()}
         assert check(case, right, data, bounds_for(case)).failure is None

@@ -31,7 +31,7 @@ from gpubench.backends.rows import Segments, segments
 from gpubench.devices import DeviceInfo
 from gpubench.ops import BatchNorm, Case, GroupNorm, Norm, Softmax
 
-_TENSORS = "x w b y dy dx dw db mean rstd running_mean running_variance"
+_TENSORS = "x residual sum w b y dy dx dw db mean rstd running_mean running_variance"
 # A row is `group` segments of `length`. Where there are `channels`, a segment has one weight; else each element has.
 _SETTINGS = record_type(f"rows block group length channels relu {_TENSORS}", "eps")
 _CHUNK = 2048  # elements whose sums are taken in float32, while they are in the L1 cache
@@ -82,6 +82,11 @@ def _normalise_rows(s: Any, number: int, thread: int) -> None:
     length, w, b, has_bias = s.length, floats(s.w), floats(s.b), s.b != 0
     for row in range(number * s.block, min((number + 1) * s.block, s.rows)):
         x, y = advanced(floats(s.x), row * length), advanced(floats(s.y), row * length)
+        if s.residual:
+            residual, sums = advanced(floats(s.residual), row * length), advanced(floats(s.sum), row * length)
+            for at in range(0, length, LANES):
+                store_some(sums, at, load_some(x, at, length - at) + load_some(residual, at, length - at), length - at)
+            x = sums
         mean, rstd = _statistics(s, row, x, length)
         for at in range(0, length, LANES):
             left = length - at
@@ -213,6 +218,7 @@ class RowwiseKernel(CpuKernel):
     """The rows are cut into `tasks` tasks a thread."""
 
     buffer_layout = PYTORCH
+    extras = ("residual",)
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)

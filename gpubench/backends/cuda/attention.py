@@ -12,7 +12,6 @@ from gpubench.backends.product import ceil_div, round_up
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Attention, Case
 
-MOST_HEAD_SIZE = 256
 _WARP_ROWS = 16
 _WIDEST_PART = 128  # columns of dk and dv that a warp's registers hold
 _LEAST_SPLIT_KEYS, _MOST_SPLITS = 128, 64
@@ -42,6 +41,7 @@ class FusedAttention(CudaKernel):
     """What the GPU backends share: the heads that share keys are one axis of rows, and few rows split the keys."""
 
     buffer_layout = PYTORCH
+    widest_head = 256
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)
@@ -59,8 +59,8 @@ class FusedAttention(CudaKernel):
     def warps(self, tile: Tile) -> int: ...
 
     def unsupported(self) -> str | None:
-        if self.op.head_size > MOST_HEAD_SIZE:
-            return f"a head of {self.op.head_size} features is more than this kernel's {MOST_HEAD_SIZE}"
+        if not self.lacks() and (size := max(self.op.head_size, self.op.value_features)) > self.widest_head:
+            return f"a head of {size} features is more than this kernel's {self.widest_head}"
         return super().unsupported() or self.impossible(self.smallest_tile())
 
     def waves(self) -> dict[str, list[int]]:
@@ -78,7 +78,7 @@ class FusedAttention(CudaKernel):
     def workspace_bytes(self, tile: Tile) -> int:
         """Each split's lse and results, or each row's mean of its shares' gradients."""
         splits, rows = self.splits(tile), self.heads * self.rows
-        return 256 + 4 * rows * (splits * (1 + self.op.head_size) if splits > 1 else not self.is_forward)
+        return 256 + 4 * rows * (splits * (1 + self.op.value_features) if splits > 1 else not self.is_forward)
 
 
 class AttentionKernel(FusedAttention):

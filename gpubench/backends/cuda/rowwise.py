@@ -34,6 +34,7 @@ class RowConstants(NamedTuple):
     vector: int
     lanes: int  # threads that share a row
     kept: bool  # the row stays in registers, rather than being read again
+    residual: bool = False
 
 
 class SegmentConstants(NamedTuple):
@@ -117,11 +118,14 @@ class RowwiseKernel(CudaKernel):
         return 4 * len(self._summed) * self._shares(tile) * self._constants.length
 
     def calls(self, tile: Tile) -> list[Call]:
-        c = self._constants._replace(lanes=tile["x"], kept=self._each(tile) <= _KEPT[self._constants.backward])
+        is_kept = self._each(tile) <= _KEPT[self._constants.backward]
+        c = self._constants._replace(lanes=tile["x"], kept=is_kept, residual="residual" in self.case.inputs)
         parts = [4 * at * self._shares(tile) * c.length for at in range(len(self._summed))]
         source = "y" if c.softmax and c.backward else "x"
         tensors = _given(self.case, f"{source} w b dy mean rstd {'dx' if c.backward else 'y'}")
-        core = Call(Program("rowwise", c, tile["z"]), (self._blocks(tile),), [*tensors, *[*parts, None, None][:2]])
+        terms = _given(self.case, "residual sum") if "residual" in self.extras else []
+        arguments = [*tensors, *[*parts, None, None][:2], *terms]
+        core = Call(Program("rowwise", c, tile["z"]), (self._blocks(tile),), arguments)
         return [core, column_sums(parts, self._summed, self._shares(tile), c.length)] if parts else [core]
 
 

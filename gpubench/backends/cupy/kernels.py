@@ -2,6 +2,7 @@
 
 from gpubench.backends.cuda.catalogue import catalogue
 from gpubench.backends.cuda.program import CudaKernel
+from gpubench.backends.cuda.rowwise import RowwiseKernel
 from gpubench.backends.cuda.simt import SimtProduct
 from gpubench.backends.cuda.thin import ThinKernel
 from gpubench.backends.cupy.compiler import compile_program
@@ -13,10 +14,20 @@ from gpubench.ops import Case
 _FILLS_A_FRAGMENT = 11
 
 
+class ResidualRows(RowwiseKernel):
+    """rowwise.cu takes a residual and its sum as two more arguments, which numba's program does not."""
+
+    extras = ("residual",)
+
+
+def _own(kind: type[CudaKernel], case: Case) -> type[CudaKernel]:
+    return ResidualRows if kind is RowwiseKernel else _on_tensor_cores(kind, case)
+
+
 def _on_tensor_cores(kind: type[CudaKernel], case: Case) -> type[CudaKernel]:
     thin = as_thin(case) if kind is ThinKernel else None
     suits = kind is SimtProduct or (thin is not None and thin.few >= _FILLS_A_FRAGMENT)
     return TensorProduct if suits and case.dtype in TensorProduct.dtypes else kind
 
 
-KERNELS = catalogue(__package__, compile_program, in_any_dtype=True, replace=_on_tensor_cores)
+KERNELS = catalogue(__package__, compile_program, in_any_dtype=True, replace=_own)

@@ -5,7 +5,8 @@
 #include "across.cuh"
 
 struct Constants {
-  DType dtype; bool softmax, centred, bias, backward; float eps; unsigned rows, length; int vector, lanes; bool kept;
+  DType dtype; bool softmax, centred, bias, backward; float eps; unsigned rows, length; int vector, lanes;
+  bool kept, residual;
 };
 constexpr Constants C = CONSTANTS;
 using T = Element<C.dtype>;
@@ -22,15 +23,24 @@ template <class Visit> inline void each(bool exists, Visit visit) {
 
 #define LANES_OF_A_VECTOR _Pragma("unroll") for (int i = 0; i < N; i++)
 
+// With a residual, the row is the sum of the two, in float32.
 struct Row {
-  const T* data;
+  const T *data, *residual;
   float values[SLOTS][N];
 
-  Row(const T* start, bool exists) : data(start) {
-    if (C.kept) each(exists, [&](int slot, unsigned at) { load<N>(values[slot], data + at); });
+  Row(const T* start, bool exists, const T* added = nullptr) : data(start), residual(added) {
+    if (C.kept) each(exists, [&](int slot, unsigned at) { read(values[slot], at); });
+  }
+  void read(float* x, unsigned place) const {
+    load<N>(x, data + place);
+    if constexpr (C.residual) {
+      float added[N];
+      load<N>(added, residual + place);
+      LANES_OF_A_VECTOR x[i] += added[i];
+    }
   }
   float* at(int slot, unsigned place) {
-    if (!C.kept) load<N>(values[0], data + place);
+    if (!C.kept) read(values[0], place);
     return values[slot];
   }
   template <class Term> float sum(bool exists, Term term) {
@@ -72,7 +82,7 @@ inline void softmax_gradient(Row& shares, Row& arriving, bool exists, T* dx) {
   });
 }
 
-inline void normalise(Row& row, bool exists, const T* w, const T* b, float* saved_mean, float* saved_rstd, T* y) {
+inline void normalise(Row& row, bool exists, const T* w, const T* b, float* saved_mean, float* saved_rstd, T* y, T* sum) {
   const float mean = C.centred ? row.sum(exists, [](float x) { return x; }) / C.length : 0.f;
   const float rstd = rsqrtf(row.sum(exists, [&](float x) { return (x - mean) * (x - mean); }) / C.length + C.eps);
   if (exists && threadIdx.x % C.lanes == 0) {
@@ -83,6 +93,7 @@ inline void normalise(Row& row, bool exists, const T* w, const T* b, float* save
     float *x = row.at(slot, at), weights[N], biases[N] = {};
     load<N>(weights, w + at);
     if (C.bias) load<N>(biases, b + at);
+    if (C.residual) store<N>(sum + at, x);
     LANES_OF_A_VECTOR x[i] = (x[i] - mean) * rstd * weights[i] + biases[i];
     store<N>(y + at, x);
   });
@@ -127,7 +138,7 @@ inline void norm_gradient(Row& row, Row& arriving, bool exists, const T* w, floa
 extern "C" __global__ void __launch_bounds__(THREADS)
     rowwise(const T* __restrict__ source, const T* __restrict__ w, const T* __restrict__ b, const T* __restrict__ dy,
             float* __restrict__ mean, float* __restrict__ rstd, T* __restrict__ out, float* __restrict__ dw_shares,
-            float* __restrict__ db_shares) {
+            float* __restrict__ db_shares, const T* __restrict__ residual, T* __restrict__ sum) {
   constexpr bool SUMS = C.backward && !C.softmax;
   const unsigned own = threadIdx.x / C.lanes, share = (blockIdx.x * ROWS + own) * C.length;
   Share dw{dw_shares + share}, db{db_shares + share};
@@ -140,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (unsigned first = blockIdx.x * ROWS; first < C.rows; first += gridDim.x * ROWS) {
     const bool exists = first + own < C.rows;
     const unsigned number = exists ? first + own : 0, start = number * C.length;
-    Row row(source + start, exists);
+    Row row(source + start, exists, residual + start);
     if constexpr (C.backward) {
       Row arriving(dy + start, exists);
       if constexpr (C.softmax) softmax_gradient(row, arriving, exists, out + start);
@@ -148,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     } else if constexpr (C.softmax) {
       softmax(row, exists, out + start);
     } else {
-      normalise(row, exists, w, b, mean + number, rstd + number, out + start);
+      normalise(row, exists, w, b, mean + number, rstd + number, out + start, sum + start);
     }
   }
   if (SUMS && C.kept) flush();

@@ -1,7 +1,8 @@
 """Attention through `scaled_dot_product_attention` (SDPA), in each of the forms that a careful user would try.
 
-Keys that no query sees are always sliced off. The tile chooses SDPA's kernel, how grouped heads get their keys, and for
-a window how many queries go into one call, which then takes only the keys that those see.
+Keys that no query sees are always sliced off. The tile chooses SDPA's kernel, how grouped heads get their keys, whether
+narrow values are padded to the keys' width, and for a window how many queries go into one call, which then takes only
+the keys that those see.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,12 @@ import torch
 import torch.nn.functional as functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpubench.backends import Tile
+from gpubench.backends import Kernel, Tile
+from gpubench.backends.torch.cached_attention import TorchCachedAttention
 from gpubench.backends.torch.function import FunctionKernel
 from gpubench.backends.torch.vendor import Tensors
-from gpubench.ops import Attention
+from gpubench.devices import DeviceInfo
+from gpubench.ops import Attention, Case
 from gpubench.threads import spans
 from gpubench.units import size_text
 
@@ -94,6 +97,8 @@ def _bias(band: _Band, copies: int, dtype: Any, device: Any) -> Any:
 
 
 class TorchAttention(FunctionKernel):
+    extras = ("value_size",)
+
     @property
     def op(self) -> Attention:
         assert isinstance(self.case.op, Attention)
@@ -114,6 +119,8 @@ class TorchAttention(FunctionKernel):
         if op.group > 1:
             can_fold = whole.band.is_full or op.steps <= _MOST_FOLDED
             space["grouping"] = [int(one) for one in Grouping if can_fold or one != Grouping.FOLDED]
+        if op.value_features < op.head_size:
+            space["padded"] = [1, 0] if self.device.kind == "cpu" else [0, 1]
         if not (whole.band.is_full or whole.band.is_causal) and op.steps > min(_QUERIES):
             space["queries"] = [*(count for count in _QUERIES if count < op.steps), 0]
         return space
@@ -134,6 +141,8 @@ class TorchAttention(FunctionKernel):
             return f"this case has no {strange[0]} = {tile[strange[0]]} on this device"
         if tile.get("sdpa") == Sdpa.FLASH and self._biases(tile):
             return "the flash kernel takes no mask but a causal one"
+        if tile.get("sdpa") == Sdpa.FLASH and self.op.extras and not tile.get("padded"):
+            return "the flash kernel needs values as wide as the keys"
         if tile.get("sdpa") == Sdpa.EFFICIENT and tile.get("grouping") == Grouping.SHARED:
             return "the efficient kernel needs keys for every head"
         if not self._fits(needed := self._extra_bytes(tile, tile.get("sdpa") == Sdpa.MATH)):
@@ -209,11 +218,12 @@ class TorchAttention(FunctionKernel):
             values = values[:, :, whole.keys] if whole.keys.start else values
             return values.repeat_interleave(op.group, 1) if grouping == Grouping.REPEATED else values
 
-        def attention() -> Any:
-            q, k, v = operands["q"], seen(operands["k"]), seen(operands["v"])
+        def attention(v: Any) -> Any:
+            q, k, v = operands["q"], seen(operands["k"]), seen(v)
             with sdpa_kernel(kernels) if kernels else nullcontext():
                 if grouping == Grouping.FOLDED:
-                    return attend(q.view(op.batch, op.key_heads, -1, op.head_size), k, v, **masks[0]).reshape(q.shape)
+                    folded = q.view(op.batch, op.key_heads, -1, op.head_size)
+                    return attend(folded, k, v, **masks[0]).reshape(*q.shape[:3], -1)
                 if len(calls) == 1:
                     return attend(q, k, v, **masks[0])
                 parts = []
@@ -222,7 +232,14 @@ class TorchAttention(FunctionKernel):
                     parts.append(attend(some, k[:, :, keys], v[:, :, keys], **mask))
                 return torch.cat(parts, 2)
 
-        return attention
+        if tile.get("padded"):
+            padding = 0, op.head_size - op.value_features
+            return lambda: attention(functional.pad(operands["v"], padding))[..., : op.value_features]
+        return lambda: attention(operands["v"])
 
 
-KERNELS = {"attention": TorchAttention}
+def _attention(case: Case, device: DeviceInfo) -> Kernel:
+    return (TorchAttention if {*case.op.extras} <= {*TorchAttention.extras} else TorchCachedAttention)(case, device)
+
+
+KERNELS = {"attention": _attention}

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as functional
 
 from gpubench.backends import Kernel, Tile
+from gpubench.backends.registry import KernelMaker
 from gpubench.backends.torch.compiled import Fusable
 from gpubench.backends.torch.function import FunctionKernel
 from gpubench.backends.torch.product import lacks_16_bit_convolution
@@ -41,6 +42,24 @@ def _batch_norm(
     return y.relu_() if relu else y
 
 
+def _layer_norm(x: Any, w: Any, eps: float, b: Any = None) -> Any:
+    return functional.layer_norm(x, w.shape, w, b, eps)
+
+
+def _rms_norm(x: Any, w: Any, eps: float) -> Any:
+    return functional.rms_norm(x, w.shape, w, eps)
+
+
+def _sum_and_layer_norm(x: Any, residual: Any, w: Any, eps: float, b: Any = None) -> Any:
+    total = x + residual
+    return _layer_norm(total, w, eps, b), total
+
+
+def _sum_and_rms_norm(x: Any, residual: Any, w: Any, eps: float) -> Any:
+    total = x + residual
+    return _rms_norm(total, w, eps), total
+
+
 def _rotary(x: Any, cos: Any, sin: Any) -> Any:
     first, second = x.view(len(x), -1, 2, cos.shape[1]).unbind(2)
     cos, sin = cos[:, None], sin[:, None]
@@ -49,6 +68,13 @@ def _rotary(x: Any, cos: Any, sin: Any) -> Any:
 
 class _FusableLayer(Fusable, FunctionKernel):
     """Its function takes the op's fields rather than the op, so that `torch.compile` meets only plain values."""
+
+
+class _ResidualNorm(_FusableLayer):
+    extras = ("residual",)
+
+    def notes(self) -> list[str]:
+        return ["PyTorch has no norm with a residual, so this is a sum and then the norm, or both under torch.compile"]
 
 
 class _GroupNormKernel(_FusableLayer):
@@ -96,15 +122,20 @@ def _activation(case: Case, device: DeviceInfo) -> Kernel:
     return (_GATED if case.op.gated else _UNGATED)(case, device)
 
 
+def _row_norm(plain: Callable[..., Any], with_residual: Callable[..., Any]) -> KernelMaker:
+    kinds = _kernel(_FusableLayer, plain), _kernel(_ResidualNorm, with_residual)
+    return lambda case, device: kinds["residual" in case.op.extras](case, device)
+
+
 KERNELS = {
     "activation": _activation,
     "add": _AddKernel,
     "batch_norm": _kernel(_FusableLayer, _batch_norm),
     "conv_transpose": _TransposedKernel,
     "group_norm": _GroupNormKernel,
-    "layer_norm": _kernel(_FusableLayer, lambda x, w, eps, b=None: functional.layer_norm(x, w.shape, w, b, eps)),
+    "layer_norm": _row_norm(_layer_norm, _sum_and_layer_norm),
     "multiply": _kernel(FunctionKernel, lambda x, w: x * w),
-    "rms_norm": _kernel(_FusableLayer, lambda x, w, eps: functional.rms_norm(x, w.shape, w, eps)),
+    "rms_norm": _row_norm(_rms_norm, _sum_and_rms_norm),
     "rotary": _kernel(_FusableLayer, _rotary),
     "softmax": _kernel(FunctionKernel, lambda x: x.softmax(-1)),
 }

@@ -26,6 +26,7 @@ SCRATCH_BYTES = 1024
 # Where tcgen05 keeps its sums. A program that asks for more compiles without an error, to a trap.
 TENSOR_MEMORY_COLUMNS = 512
 TYPES = {
+    "int32": "i32",
     "float32": "fp32",
     "tf32": "fp32",
     "float16": "fp16",
@@ -43,6 +44,7 @@ _MODULES = {
     "masked_rows": "masked_rows",
     "expert_product": "experts",
     **dict.fromkeys(("sort_pairs", "sum_pairs"), "routing"),
+    "store_tokens": "cache_write",
     **dict.fromkeys(("packed_product", "quantise_rows"), "packed"),
     **dict.fromkeys(("attention", "attention_merge", "attention_queries", "attention_keys"), "flash"),
 }
