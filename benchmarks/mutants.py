@@ -1,11 +1,12 @@
 """The share of each op's mutants that the checks catch, at the sizes of the bundled models.
 
-    python -m benchmarks.mutants [--dtype bfloat16] [--op NAME]... [--sample N] [--survivors]
+    python -m benchmarks.mutants [--dtype bfloat16] [--op NAME]... [--sample N] [--extras] [--survivors]
 
 A mutant is judged as a plugin's PyTorch function is: it may round partial sums, and only its public outputs are seen.
 """
 
 import argparse
+import itertools
 import random
 import sys
 from collections import defaultdict
@@ -33,6 +34,14 @@ _ELEMENTS, _FLOPS = 300_000, 1e8
 _MOST_WORK = 8  # times that, for a case that cannot be cut enough
 _UNCHANGED = 1e-9  # of an output's largest element
 _UNBUNDLED = [
+    "attention batch=2 steps=1 features=1024 heads=8 kv_heads=2 key_lengths=4000,1111 page=16",
+    "attention batch=1 steps=1 features=1024 heads=16 kv_heads=2 keys=2048 page=16 sinks=true",
+    "attention batch=1 steps=1 features=9216 heads=16 kv_heads=1 keys=1024 page=64 value_size=512 shared_values=true",
+    "attention batch=1 steps=512 features=192 heads=1 value_size=128 causal=true",
+    "attention batch=1 steps=256 features=512 heads=2 kv_heads=1 softcap=50 causal=true",
+    "cache_write batch=8 steps=1 features=4096 heads=32 kv_heads=8 keys=4000 page=16",
+    "layer_norm batch=8 steps=1 features=4096 residual=true",
+    "rms_norm batch=8 steps=1 features=4096 residual=true",
     "conv_transpose batch=2 channels=512 height=8 width=8 filters=16 kernel=4 stride=2 padding=1",
     "group_norm batch=2 channels=64 height=48 width=48 groups=2",
     "moe batch=4 features=2048 experts=3 active=2 units=768 bias=true",
@@ -84,11 +93,18 @@ def _bundled() -> list[Op]:
 
 
 def real_cases(name: str, dtype: str, others: Iterable[Op] = ()) -> list[Case]:
-    """For each pass of an op, the bundled case with the longest sums that can be afforded, or else one of `others`."""
+    """For each form and pass of an op, the bundled case with the longest sums that can be afforded.
+
+    `others` stand in for an op that is not bundled.
+    """
     ops = [op for op in (*_bundled(), *others) if op.name == name]
     cases = []
-    for pass_ in OPS[name].all_passes():
-        cut = [_cut(Case(op, pass_, dtype)) for op in ops if pass_ in op.passes or not op.density]
+    forms = dict.fromkeys([(), *(op.extras for op in _bundled() if op.name == name)])
+    for extras, pass_ in itertools.product(forms, OPS[name].all_passes()):
+        having = (
+            op for op in ops if op.extras == extras and (pass_ == "forward" or not (op.density or op.forward_only))
+        )
+        cut = [_cut(Case(op, pass_, dtype)) for op in having]
         if cut:
             cases.append(max(cut, key=lambda case: (-max(_work(case), _MOST_WORK), case.op.terms(case.pass_))))
     return cases
@@ -146,12 +162,17 @@ def main() -> int:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--op", action="append")
     parser.add_argument("--sample", type=int, help="of each case's mutants; by default all")
+    parser.add_argument("--extras", action="store_true", help="only the forms that optional fields give an op")
     parser.add_argument("--survivors", action="store_true", help="list them")
     arguments, shares = parser.parse_args(), defaultdict[str, list[int]](lambda: [0, 0])
     for name in arguments.op or [name for name, kind in OPS.items() if not kind.is_probe]:
         for case in real_cases(name, arguments.dtype):
+            if arguments.extras and not case.op.extras:
+                continue
             caught, survivors = score(case, arguments.sample)
             shares[name] = [shares[name][0] + caught, shares[name][1] + caught + len(survivors)]
+            if case.op.extras:
+                print(f"  {case.pass_} with {', '.join(case.op.extras)}: {caught} of {caught + len(survivors)}")
             for mutant in survivors if arguments.survivors else ():
                 print(f"  {case.pass_}: {mutant.rule}: {mutant.where}")
         if name in shares:

@@ -11,7 +11,8 @@ from gpubench.suite.schema import LayerKeys, refuse_unknown
 
 _INPUT_KEYS = {name for kind in (Image, Vector, Sequences) for name in kind.model_fields}
 # A suite takes a plain list for these. Commas anywhere else are a sweep.
-_LISTS = {"batch", "dtype", "passes", "lengths", "buckets", "nonzeros", "density_a", "density_b"}
+_LENGTHS = {"lengths", "key_lengths"}
+_LISTS = {"batch", "dtype", "passes", *_LENGTHS, "buckets", "nonzeros", "density_a", "density_b"}
 _ALIASES = {"pass": "passes"}
 _THOUSANDS = r"\b[1-9]\d{0,2}(,\d{3})+\b"
 
@@ -55,12 +56,12 @@ def inline_table(source: str) -> dict[str, Any]:
                 joined = re.sub(_THOUSANDS, lambda number: number[0].replace(",", ""), text)
                 raise ValueError(
                     f"this is ambiguous: write {written}={joined} if the commas mark thousands, "
-                    f"or {written}={{{text}}} for a {'list' if key == 'lengths' else 'sweep'} of {len(parts)} values"
+                    f"or {written}={{{text}}} for a {'list' if key in _LENGTHS else 'sweep'} of {len(parts)} values"
                 )
             table = layer if key in own else source_table
             if key in table:
                 raise ValueError(f"{key} is set twice")
-        is_list = key in _LISTS and (len(parts) > 1 or key == "lengths")
+        is_list = key in _LISTS and (len(parts) > 1 or key in _LENGTHS)
         table[key] = parts if is_list else {"sweep": parts} if len(parts) > 1 else text
     if not (kind.stands_alone or source_table):
         raise ValueError(f"{kind.name} needs its input: channels, height and width; features; or steps and features")

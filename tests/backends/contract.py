@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpubench.backends import kernel_for
+from gpubench.backends import kernel_for, load_backend
 from gpubench.backends.grouped import has_small_groups
 from gpubench.backends.sparse import sparse_form
 
@@ -22,10 +22,14 @@ def excuse(backend, case, device):
         and op.head_size > SMALL_HEAD
         and device.shared_bytes_per_block < ROOMY_BYTES,
     } | {
-        "numba": {"numba has only float32, and no attention": dtype != "float32" or op.name == "attention"},
+        "numba": {
+            "numba has only float32, and no attention": dtype != "float32" or op.name == "attention",
+            "numba has nothing that only inference engines run": op.name == "cache_write" or bool(op.extras),
+        },
         "cupy": {
             "cupy's recurrent and sparse kernels have only float32": dtype != "float32"
-            and (op.name in RECURRING or is_sparse)
+            and (op.name in RECURRING or is_sparse),
+            "cupy has only plain attention": op.name == "attention" and bool(op.extras),
         },
         "triton": {
             "triton has no float32, depthwise or sparse kernel": dtype == "float32"
@@ -39,7 +43,7 @@ def excuse(backend, case, device):
 def required_kernel(backend, case, device):
     """The backend's kernel for the case. The test fails if it declines, unless it has an excuse."""
     reason = excuse(backend, case, device)
-    if reason and (backend, case.op.name) == ("numba", "attention"):
+    if reason and case.op.name not in load_backend(backend):
         pytest.skip(reason)
     kernel = kernel_for(backend, case, device)
     if declined := kernel.unsupported():

@@ -131,13 +131,13 @@ def _reduced():
         for turn, dtype in enumerate(sorted({*PLAIN_DTYPES} - {"float32"}))
         for marks in [() if _has_its_turn(op, turn) else pytest.mark.thorough]
         for case in cases(op, dtype)
-        if dtype in kernel_for(backend, case, device).dtypes
+        if dtype in (kernel := kernel_for(backend, case, device)).dtypes and not kernel.lacks()
     ]
 
 
 def _has_its_turn(op, turn):
     """Every op runs in every dtype. Where it has many examples, they share the dtypes out."""
-    alike = [other for other in WORKLOADS.values() if other.name == op.name]
+    alike = [other for other in WORKLOADS.values() if (other.name, other.extras) == (op.name, op.extras)]
     return op.name == "dense" or (alike.index(op) - turn) % min(len(alike), 3) == 0
 
 

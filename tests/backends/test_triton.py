@@ -24,13 +24,18 @@ ALIGNED = {
 SHAPES = {
     name: op
     for name, op in (AWKWARD | ALIGNED | WORKLOADS).items()
-    if op.name in ("conv", "dense", "matmul", "attention")
+    if op.name in ("conv", "dense", "matmul", "attention", "cache_write")
 }
 USUAL = {
     ("conv-strided", "bfloat16"),
     ("conv-batch-7", "float16"),
     ("matmul-aligned", "tf32"),
     ("dense-aligned", "float16"),
+    ("paged-decode", "bfloat16"),
+    ("latent-decode", "float16"),
+    ("ragged-window", "tf32"),
+    ("capped-prefill", "bfloat16"),
+    ("paged-write", "float16"),
 }
 USUAL |= set(zip([name for name in SHAPES if "attention" in name][1:3], ("tf32", "bfloat16"), strict=True))
 
@@ -140,6 +145,7 @@ LARGE = {
     "dense": Dense(input=Vector(features=4096), batch=2048, units=4096),
     "conv": Conv(input=image(256, 14, 14), batch=128, filters=256, kernel=3, padding=1, stride=2, relu=True),
     "attention": Attention(input=sequences(4096, 4096), batch=2, heads=32, kv_heads=8, causal=True),
+    "attention-192": Attention(input=sequences(2048, 16 * 192), batch=8, heads=16, value_size=128, causal=True),
     "attention-64": Attention(input=sequences(1024, 768), batch=8, heads=12),
 }
 OFTEN = {

@@ -26,7 +26,6 @@ SCRATCH_BYTES = 1024
 # Where tcgen05 keeps its sums. A program that asks for more compiles without an error, to a trap.
 TENSOR_MEMORY_COLUMNS = 512
 TYPES = {
-    "int32": "i32",
     "float32": "fp32",
     "tf32": "fp32",
     "float16": "fp16",
