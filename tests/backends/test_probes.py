@@ -11,14 +11,20 @@ from gpubench.backends import Launch, kernel_for
 from gpubench.ops import Case
 from gpubench.ops.probes import MemoryCopy, MemoryTest, SustainedProduct
 from gpubench.worker import Failed, Measured
-from gpubench.worker.probing import time_probe
+from gpubench.worker.probing import ProbeSubject
 from gpubench.worker.requests import Sampling
+from gpubench.worker.subject import time_subject
 
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
 def probe(device, op, dtype="float32"):
     return kernel_for("cpu" if device.info.kind == "cpu" else "cupy", Case(op, "forward", dtype), device.info)
+
+
+def time_probe(device, kernel, sampling):
+    with kernel.rig(device) as rig:
+        return time_subject(device, ProbeSubject(device, kernel, rig, "probe"), sampling)
 
 
 def flip(device, memory):
