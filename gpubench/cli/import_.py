@@ -40,6 +40,13 @@ def import_(
         int | None,
         Option(metavar="N", min=1, max=2**31 - 1, help="For a config.json: a sequence's tokens, or its cache's."),
     ] = None,
+    weights: Annotated[
+        str | None,
+        Option(metavar="FORMAT", help="int4, int8, mxfp4, nvfp4, fp8, fp8_block or none, in place of the model's own."),
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="NAME", help="In place of the file's. fp8 is for a model's products alone.")
+    ] = None,
     device: Annotated[str | None, Option(metavar="NAME", help="Of a table of times, only this device's.")] = None,
     force: o.Force = False,
 ) -> None:
@@ -53,7 +60,8 @@ def import_(
     sizes = {name: size for name, _, size in (text.rpartition("=") for text in dim or ())}
     if not all(name and size.isdecimal() and int(size[:12]) < 2**31 for name, size in sizes.items()):
         raise InputError(f"--dim: expected a name and a size, such as height=224; got {' '.join(dim or ())}")
-    found = read_source(file, batch, {name: int(size) for name, size in sizes.items()}, mode and mode.value, steps)
+    dims = {name: int(size) for name, size in sizes.items()}
+    found = read_source(file, batch, dims, mode and mode.value, steps, weights, dtype)
     if found.times and not (out and out.suffix.lower() == ".toml"):
         if batch:
             raise InputError("--batch: published times hold only for their own batch")

@@ -55,17 +55,15 @@ def join_spelt_out(softmax: Node, batch: int, found: Found) -> None:
 
 def share_keys(attention: Node, k: Value, v: Value) -> None:
     """Keys that were repeated for a group of heads are one head of keys."""
-    gap, op = attention.gap, attention.op
-    fields = gap.fields if gap else vars(op)
-    key_heads = fields["kv_heads"] or fields["heads"]
+    op = attention.op
+    assert isinstance(op, Attention)
+    key_heads = op.key_heads
     for value in (k, v):
         moves = list(moves_before(value))
         for count, node in enumerate(moves, 1):
             group = node.output.size // max(node.inputs[0].size, 1)
             if node.kind == "expand" and group > 1 and key_heads % group == 0:
-                shared = {"kv_heads": key_heads // group}
-                attention.op = op and op.model_copy(update=shared)
-                attention.gap = gap and gap._replace(fields=gap.fields | shared)
+                attention.op = op.model_copy(update={"kv_heads": key_heads // group})
                 attention.absorb(moves[:count])
                 break
 
@@ -73,24 +71,16 @@ def share_keys(attention: Node, k: Value, v: Value) -> None:
 def _become(
     node: Node, q: tuple[int, ...], k: tuple[int, ...], v: Value, batch: int, mask: Mask, parts: list[Node]
 ) -> None:
-    """A layer, with a gap for whatever the attention op has no field for."""
+    """Attention with sinks has no backward pass, so where there may be one the sinks alone are left out."""
     assert v.shape
-    fields = as_attention(q, k, batch, mask)
-    op, value_size, extras = validate(Attention, fields), v.shape[-1], _extras(parts)
-    node.absorb(parts)
-    node.kind, node.share = "layer", Fraction(op.pairs, q[-2] * k[-2])
-    if value_size != op.head_size:
-        flops = op.flops("forward") * (op.head_size + value_size) // (2 * op.head_size)
-        rows = math.prod(q[:-1]) + math.prod(k[:-2]) * op.key_count
-        moved = rows * (op.head_size + value_size) * v.itemsize
-        sizes = fields | extras | {"value_size": value_size}
-        node.op, node.gap = None, Gap("attention with values of another size", flops, moved, True, op.name, sizes)
-    elif extras:
-        what, scores = f"attention's {' and '.join(extras)}", op.batch * op.heads * op.pairs
-        flops = 3 * scores if "softcap" in extras else math.prod(q[:-1])
-        node.op, node.gap = op, Gap(what, flops, 0, False, op.name, fields | extras)
-    else:
-        node.op = op
+    fields = as_attention(q, k, batch, mask) | _extras(parts)
+    if v.shape[-1] != q[-1]:
+        fields["value_size"] = v.shape[-1]
+    if (node.counted is None or node.backward) and fields.pop("sinks", None):
+        node.gap = Gap("attention's sinks", math.prod(q[:-1]), 0, False)
+    op = validate(Attention, fields)
+    node.become(op, parts)
+    node.share = Fraction(op.pairs, q[-2] * k[-2])
 
 
 def _extras(path: list[Node]) -> dict[str, Any]:

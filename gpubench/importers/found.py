@@ -2,9 +2,11 @@
 
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gpubench.importers.graph import Node
 from gpubench.ops import Case, Op
 from gpubench.suite import limits
 from gpubench.suite.schema import Omission
@@ -28,6 +30,10 @@ class Found:
     is_model: bool = False  # its layers are one network's step, rather than a list of shapes
     parameters: int | None = None  # of the whole model, if they were counted in it
     fallback_dtype: str | None = None  # for a device that lacks the layers' own
+    graph: Sequence[Node] = ()  # a model's, after fusing
+    places: dict[Node, int] = field(default_factory=dict)  # of its nodes' ops among the layers
+    inputs: str = ""  # those that were made up for a config's model, in words
+    cache_windows: dict[str, int] = field(default_factory=dict)  # the most tokens that a module's cache holds
     has_values: bool = True  # it is not on the meta device, so a module itself can be timed
 
     def add(

@@ -52,14 +52,13 @@ class Value:
 
 
 class Gap(NamedTuple):
-    """Forward work that no layer stands for. If gpubench had the op and its fields, `op` and `fields` would be it."""
+    """Forward work that no layer stands for."""
 
     what: str
     flops: int
     moved_bytes: int
     is_product: bool
-    op: str | None = None
-    fields: dict[str, Any] = {}  # noqa: RUF012 (it is never changed)
+    fields: dict[str, Any] = {}  # noqa: RUF012 (its sizes, for the reader. It is never changed)
 
 
 @dataclass
@@ -147,6 +146,10 @@ class Node:
     def become_gap(self, gap: Gap, parts: "Iterable[Node]") -> None:
         self.absorb(parts)
         self.kind, self.op, self.gap = "gap", None, gap
+
+
+def is_forward_only(op: Op) -> bool:
+    return op.forward_only is not None or op.all_passes() == ("forward",)
 
 
 def moves_before(value: Value) -> Iterator[Node]:

@@ -9,8 +9,11 @@ from gpubench.errors import blaming, missing_extra
 from gpubench.importers.benchdnn import is_list, read_descriptors
 from gpubench.importers.found import Found
 from gpubench.importers.hugging_face import Mode, Step, read_config
+from gpubench.importers.precision import scheme_for, set_dtype, set_weights
 from gpubench.importers.shapes import read_shapes
+from gpubench.importers.weights import weights_name
 from gpubench.suite import limits
+from gpubench.suite.selection import Selection, named_dtypes
 from gpubench.text import read_text
 
 _FROM_PYTORCH = "build the model in a Python function and import model.py:build, or save it with torch.export.save"
@@ -77,9 +80,12 @@ def read_source(
     sizes: dict[str, int] | None = None,
     mode: str | None = None,
     steps: int | None = None,
+    weights: str | None = None,
+    dtype: str | None = None,
 ) -> Found:
     """Reads a model, table or list as layers, or raises InputError. `sizes` fix ONNX's symbolic dimensions."""
-    path = file_of(path)
+    path, scheme, weights = file_of(path), None, None if weights is None else weights_name(weights)
+    dtypes = named_dtypes(Selection(dtypes=[] if dtype is None else [dtype]))
     with blaming(str(path)):
         is_config, is_onnx = path.suffix.lower() == ".json", not is_module(str(path)) and _is_onnx(path)
         if sizes and not is_onnx:
@@ -87,7 +93,9 @@ def read_source(
         if not is_config and (steps or mode == "decode"):
             raise ValueError("--steps and --mode decode are for a config.json; any other model's inputs set them")
         if is_config:
+            scheme = scheme_for(path, weights)
             (found,) = read_config(path, [Step(_CONFIG_MODES[mode or "prefill"], batch or 1, steps)])
+            found.note(f"The mode is {mode or 'prefill'}, on {found.inputs}; --mode, --batch and --steps change it.")
             found.layers = [replace(draft, name=_within_block(draft.name) or draft.op.name) for draft in found.layers]
         elif is_onnx:
             with missing_extra("onnx", "importing an ONNX model"):
@@ -98,6 +106,14 @@ def read_source(
             found = _at_batch(found, batch) if batch else found
         if not found.layers:
             raise ValueError(" ".join(["it has no layer that gpubench can run.", *found.left_out_lines()]))
+        if dtypes and found.times:
+            raise ValueError("--dtype: published times hold only for their own dtype")
+        set_weights(found, scheme, weights)
+        if dtypes:
+            set_dtype(found, *dtypes)
+        if found.fallback_dtype:
+            own = found.layers[0].dtype
+            found.note(f"The suite is in {own}, and runs in {found.fallback_dtype} on a device without that.")
         return found
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from gpubench.errors import InputError, blaming, suggest
-from gpubench.ops import Case
+from gpubench.ops import Case, Moe
 from gpubench.suite import limits
 from gpubench.suite.model import Entry, Layer, Suite, Variant
 from gpubench.suite.names import dtype_name, pass_name
@@ -50,11 +50,23 @@ def expand(suite: Suite, selection: Selection | None = None) -> list[Entry]:
         )
     with blaming(suite.source):
         entries = (entry for layer in layers for entry in _entries(layer, batches, dtypes, passes))
+        if suite.is_model and len(dtypes) == 1:
+            entries = (replace(entry, case=in_a_model(entry.case)) for entry in entries)
         if suite.fallback_dtype and not dtypes:
             entries = (replace(entry, fallback_dtype=suite.fallback_dtype) for entry in entries)
         chosen = list(itertools.islice(entries, limits.CASES + 1))
         limits.require_within(len(chosen), limits.CASES, "or more cases after sweeps")
     return chosen
+
+
+def in_a_model(case: Case) -> Case:
+    """A model in fp8 has its products in that, and the rest in the dtype that those products write."""
+    if not case.precision.scaled or case.scales:
+        return case
+    op = case.op
+    if isinstance(op, Moe) and not op.weights and case.dtype == "float8_e4m3":
+        op = op.model_copy(update={"weights": "fp8"})
+    return Case(op, case.pass_, case.precision.output.name)
 
 
 def batch_doubt(suite: Suite, selection: Selection) -> str | None:

@@ -48,7 +48,7 @@ def attention_in(suite):
 )
 def test_an_architecture_has_the_parameters_flops_and_masks_that_it_has_on_a_cpu(model_type):
     fault, share = judged(model_type)
-    assert fault is None and (share > 0.99 or model_type in ("mixtral", "qwen3_moe"))
+    assert fault is None and share > 0.99
 
 
 @pytest.mark.thorough
@@ -79,20 +79,24 @@ def test_one_build_gives_a_prompt_with_its_last_logits_a_decoding_step_and_a_tra
     for found, batch in ((prompt, 1), (token, 5)):
         head = found.layers[-1]
         assert (head.name, head.op.rows, head.tied, head.passes) == ("lm_head", batch, True, ("forward",))
-    (written,) = (one for one in token.omissions.values() if one.what == "writing the cache")
-    assert written.bytes == 2 * 2 * 2 * 5 * 16 * 4  # blocks, keys and values, read and written
-    assert written.sizes == {"steps": 1, "features": 16, "heads": 2, "value_size": 8, "keys": 12}
-    assert "writing the cache" in prompt.left_out and "writing the cache" not in trained.left_out
+    written = [
+        (one.op.steps, one.op.key_count, one.op.token_elements)
+        for one in (*prompt.layers, *token.layers, *trained.layers)
+        if one.op.name == "cache_write"
+    ]
+    assert written == [(9, 9, 32)] * 2 + [(1, 12, 32)] * 2
     assert trained.layers[-1].op.name == "softmax_loss" and {one.passes for one in trained.layers} == {None}
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "gpt_oss"])
-def test_experts_are_left_out_at_the_size_of_the_active_ones(model_type):
+def test_experts_are_one_layer_of_the_active_ones(model_type):
     suite, _ = read(EXPERTS | {"model_type": model_type, "head_dim": 8}, steps=7, batch=3)
-    (experts,) = (one for one in suite.omissions if one.products)
-    assert (experts.what, experts.count, experts.flops) == ("experts", 2, 2 * 21 * 2 * 3 * 2 * 32 * 48)
-    wanted = {"steps": 7, "experts": 4, "active": 2, "units": 48, "gated": True, "bias": model_type == "gpt_oss"}
-    assert experts.sizes.items() >= wanted.items() and attention_in(suite)[0].causal
+    (experts,) = (layer for layer in suite.layers if layer.op.name == "moe")
+    assert (experts.repeat, experts.op.flops("forward")) == (2, 21 * 2 * 3 * 2 * 32 * 48)
+    wanted = {"experts": 4, "active": 2, "units": 48, "function": "silu", "bias": model_type == "gpt_oss"}
+    assert experts.op.describe().items() >= wanted.items() and attention_in(suite)[0].causal
+    assert attention_in(suite)[0].sinks == (model_type == "gpt_oss" or None)
+    assert not any(one.products or one.what == "repeat" for one in suite.omissions)
 
 
 @pytest.mark.parametrize("is_static", [False, True])

@@ -163,7 +163,7 @@ def test_a_custom_operator_has_the_size_of_the_formula_that_was_registered_for_i
     assert left_out(suite) == 777 and suite.left_out.is_weighed
 
 
-def test_products_that_have_no_op_are_left_out_with_their_true_sizes():
+def test_unusual_products_have_their_true_sizes_as_layers_or_left_out():
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.zeros(32, 64, dtype=torch.int32), 1)
     ends = torch.tensor([1, 4], dtype=torch.int32)
 
@@ -173,9 +173,11 @@ def test_products_that_have_no_op_are_left_out_with_their_true_sizes():
         torch._grouped_mm(x, torch.rand(2, 64, 16), offs=ends)
         return torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, 32, torch.rand(2, 32, 2))
 
-    found = [one for one in read(Does(run, a=nn.Linear(64, 64)).eval(), torch.rand(4, 64)).omissions if one.products]
-    assert [one.flops for one in found] == [2 * 2 * 10 * (32 + 8), 2 * 4 * 64 * 16, 2 * 4 * 64 * 32]
-    assert (found[0].sizes["value_size"], found[2].sizes["weights"], found[2].sizes["group"]) == (8, "int4", 32)
+    suite = read(Does(run, a=nn.Linear(64, 64)).eval(), torch.rand(4, 64))
+    _, attention, quantised = (layer.op for layer in suite.layers)
+    assert [one.flops for one in suite.omissions if one.products] == [2 * 4 * 64 * 16]
+    assert [op.flops("forward") for op in (attention, quantised)] == [2 * 2 * 10 * (32 + 8), 2 * 4 * 64 * 32]
+    assert (attention.value_size, quantised.weights, quantised.group) == (8, "int4", 32)
 
 
 def test_parameters_are_counted_by_their_memory_and_shared_weights_are_held_once():

@@ -28,6 +28,7 @@ _SIZES = (
 )  # fmt: skip
 # How transformers should run a model, and not what it computes. Some of these name kernels to download.
 _RUNNING = ("attn_implementation", "experts_implementation", "output_attentions", "return_dict", "torchscript")
+_READ_HERE = ("auto_map", "quantization_config")
 
 
 class Built(NamedTuple):
@@ -67,14 +68,13 @@ def build(table: Table) -> Built:
         text = whole
     _require_sizes(text, own_table)
     stored = str(whole.dtype or text.dtype).removeprefix("torch.")
-    dtype = stored if stored in ("float16", "bfloat16") else "float32"
+    is_quantised = "quantization_config" in table  # and so has 16-bit activations, if it names none
+    dtype = stored if stored in ("float16", "bfloat16", "float32") else "bfloat16" if is_quantised else "float32"
     # In float16 some models look for overflow, which takes values. The work in bfloat16 is the same.
     traced_in = torch.float32 if dtype == "float32" else torch.bfloat16
     with explaining(f"building {kind.__name__}"), torch.device("meta"):
         model = kind._from_config(config, dtype=traced_in, attn_implementation="eager").to("meta")
     notes = [f"This is transformers' {kind.__name__}.", *notes, *_notes(text, own_table)]
-    if "quantization_config" in table:
-        notes.append("The published model is quantised, which this suite is not.")
     return Built(model, text, dtype, config is not text, notes)
 
 
@@ -123,7 +123,7 @@ def _config(table: Table) -> Any:
 
 
 def _plain(table: Table) -> Table:
-    kept = {key: value for key, value in table.items() if key.lstrip("_") not in (*_RUNNING, "auto_map")}
+    kept = {key: value for key, value in table.items() if key.lstrip("_") not in (*_RUNNING, *_READ_HERE)}
     return {key: _plain(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 

@@ -1,4 +1,4 @@
-"""Where transformers spells out in many operators what an engine runs as one kernel, gathers them into one gap."""
+"""Where transformers spells out in many operators what an engine runs as one kernel, gathers them into one node."""
 
 import itertools
 import re
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpubench.importers.graph import Gap, Node, as_rows
+from gpubench.ops import CacheWrite
+from gpubench.suite.schema import validate
 
 # By how their classes' names end.
 _SCANS = {
@@ -37,10 +39,10 @@ def join_cache_writes(nodes: Sequence[Node], batch: int) -> None:
         writes = list(pair)
         keys, values = (node.inputs[1].shape or () for node in (writes[0], writes[-1]))
         _, heads, steps, size = keys
-        fields = as_rows((keys[0], steps, heads * size), batch) | {"heads": heads, "value_size": values[-1]}
-        fields["keys"] = steps + writes[0].inputs[0].size // (keys[0] * heads * size)
-        moved = sum(2 * node.inputs[1].size * node.output.itemsize for node in writes)
-        writes[-1].become_gap(Gap("writing the cache", 0, moved, False, "cache_write", fields), writes)
+        cached = writes[0].inputs[0].size // (keys[0] * heads * size)
+        fields = as_rows((keys[0], steps, heads * size), batch) | {"heads": heads}
+        fields |= {"keys": steps + cached if cached else None, "value_size": values[-1] if values[-1] != size else None}
+        writes[-1].become(validate(CacheWrite, fields), writes)
 
 
 def _extends_a_cache(node: Node) -> bool:

@@ -23,6 +23,8 @@ def inputs_of(built: Built, step: Step) -> Inputs:
     """The model's keywords, with the one whose first axis is the batch first. To decode, it runs the model once."""
     model, takes = built.model, inspect.signature(built.model.forward).parameters
     name = "input_ids" if built.has_idle_parts else model.main_input_name
+    if step.last_logits and (built.config.is_encoder_decoder or name != "input_ids" or not model.can_generate()):
+        raise Refusal(f"{type(model).__name__} is no decoder that generates text from a prompt")
     if name not in _MAKERS:
         raise Refusal(f"{type(model).__name__} takes {name}, which gpubench cannot make up; import model.py:build")
     inputs = {name: _MAKERS[name](built, step)}
@@ -51,7 +53,8 @@ def _tokens(built: Built, step: Step) -> Any:
     stated = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     most = _table_positions(built.model, stated) if stated else None
     if most and (step.length or 0) > most:
-        raise Refusal(f"--steps: the model has only {most} positions")
+        option = "--prompt and --generate" if step.last_logits else "--steps"
+        raise Refusal(f"{option}: the model has only {most} positions")
     length = step.length or min(most or _USUAL_STEPS, _USUAL_STEPS)
     token = 2 if getattr(config, "pad_token_id", None) == 1 else 1
     return torch.full((step.batch, length), token, device="meta")
@@ -139,6 +142,14 @@ def _after_a_prompt(built: Built, inputs: Inputs, takes: Any) -> Inputs:
 
 def _is_causal(module: Any) -> bool:
     return getattr(module, "is_causal", False) is True
+
+
+def cache_windows(built: Built) -> dict[str, int]:
+    """For each module whose cache drops old keys, the most that it holds."""
+    layers = [] if built.config.is_encoder_decoder else cache_utils.DynamicCache(config=built.config).layers
+    windows = {at: layer.sliding_window for at, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
+    places = {name: getattr(module, "layer_idx", None) for name, module in built.model.named_modules()}
+    return {name: windows[at] for name, at in places.items() if at in windows}
 
 
 def _unwindowed_cache(config: Any) -> Any:

@@ -8,13 +8,15 @@ from gpubench.backends.torch.modules import Model
 from gpubench.importers.found import Found
 from gpubench.importers.hugging_face.building import Built, build, offline
 from gpubench.importers.hugging_face.engine import join_cache_writes, join_scans
-from gpubench.importers.hugging_face.inputs import inputs_of
+from gpubench.importers.hugging_face.inputs import cache_windows, inputs_of
+from gpubench.importers.hugging_face.latent import ABSORBED, keep_latent
 from gpubench.importers.hugging_face.reader import Table
 from gpubench.importers.hugging_face.step import Step
 from gpubench.importers.pytorch.calls import memory_of
 from gpubench.importers.pytorch.meta import MetaDevice
-from gpubench.importers.pytorch.model import explaining, found_in
+from gpubench.importers.pytorch.model import explaining, recognised, traced_passes
 from gpubench.importers.pytorch.tracer import Trace, trace
+from gpubench.importers.tally import tally
 from gpubench.ops import Attention, Dense
 from gpubench.suite.writer import Draft
 
@@ -39,16 +41,18 @@ def _read(built: Built, step: Step, meta: MetaDevice) -> Found:
         traced = trace(Model(built.model, (), inputs, trains), meta)
     join_scans(traced.nodes, built.model)
     join_cache_writes(traced.nodes, traced.batch)
-    found = found_in(traced, _parameters(built, traced), skips_idle_experts=True)
+    found = recognised(traced, _parameters(built, traced), skips_idle_experts=True)
+    if keep_latent(traced.nodes, step.mode == "decode") and step.mode == "decode":
+        found.note(ABSORBED)
+    tally(traced.nodes, found, traced_passes)
     found.layers = [_settled(draft, built, step) for draft in found.layers]
     found.fallback_dtype = None if built.dtype == "float32" else "float32"
-    found.notes[:0] = [*built.notes, f"The mode is {step.mode}, on {given}; --mode, --batch and --steps change it."]
+    found.notes[:0], found.inputs = built.notes, given
+    found.cache_windows = cache_windows(built) if step.mode == "decode" else {}
     if "encoder_hidden_states" in inputs:
         found.note("Its cross-attention was given an encoder's output of as many steps as it has tokens.")
     if step.mode == "decode" and any(isinstance(one.op, Dense) and one.op.rows > step.batch for one in found.layers):
         found.note("transformers projects this model's whole cache at every token, which an engine does not.")
-    if found.fallback_dtype:
-        found.note(f"The suite is in {built.dtype}, and runs in {found.fallback_dtype} on a device without that.")
     return found
 
 

@@ -24,7 +24,7 @@ def read_config(path: Path, steps: Sequence[Step]) -> list[Found]:
     It raises ValueError or OSError for the file, which `errors.blaming` makes an InputError, and MachineError
     without the models extra.
     """
-    table = _table(read_text(path, limits.FILE_BYTES))
+    table = table_in(path)
     with missing_extra("models", "importing a Hugging Face config"):
         from gpubench.importers.hugging_face.model import read_steps
     try:
@@ -36,9 +36,9 @@ def read_config(path: Path, steps: Sequence[Step]) -> list[Found]:
         raise ValueError(f"{key}: {error}" if key else str(error)) from None
 
 
-def _table(text: str) -> Table:
+def table_in(path: Path) -> Table:
     try:
-        table = json.loads(text)
+        table = json.loads(read_text(path, limits.FILE_BYTES))
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON: {error}") from None
     if not isinstance(table, dict) or "model_type" not in table:

@@ -32,7 +32,8 @@ def read_module(source: str, trains: bool | None = None) -> Found:
             traced = trace(model, meta)
         finally:
             before.undoing()()
-    found = found_in(traced, model.module.parameters())
+    found = recognised(traced, model.module.parameters())
+    tally(traced.nodes, found, traced_passes)
     found.has_values = meta is None
     if model.trains and not any(node.backward and node.backward.has_run for node in traced.nodes):
         found.note("None of its results needs a gradient, so this is its forward pass.")
@@ -45,18 +46,17 @@ def read_module(source: str, trains: bool | None = None) -> Found:
     return found
 
 
-def found_in(traced: Trace, parameters: Iterable[Any], skips_idle_experts: bool = False) -> Found:
-    """ValueError if the layers and what is left out do not add up to the work that was traced."""
-
-    def passes(node: Node, op: Op) -> tuple[str, ...] | None:
-        return None if set(run := passes_run(node, op)) == set(op.passes) else run
-
+def recognised(traced: Trace, parameters: Iterable[Any], skips_idle_experts: bool = False) -> Found:
+    """Gives the nodes their ops. ValueError if those and the rest do not add up to the work that was traced."""
     found = Found(is_model=True, parameters=_count(parameters))
-    join_experts(traced.nodes, traced.batch, skips_idle_experts)
+    join_experts(traced.nodes, traced.batch, skips_idle_experts, found)
     fuse(traced.nodes, traced.batch, found)
     reconcile(traced)
-    tally(traced.nodes, found, passes)
     return found
+
+
+def traced_passes(node: Node, op: Op) -> tuple[str, ...] | None:
+    return None if set(run := passes_run(node, op)) == set(op.passes) else run
 
 
 @contextmanager

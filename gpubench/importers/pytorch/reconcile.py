@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 from gpubench.errors import Refusal
-from gpubench.importers.graph import Node
+from gpubench.importers.graph import Node, is_forward_only
 from gpubench.importers.pytorch.tracer import Trace
 from gpubench.ops import PASSES, Attention, Matmul, Op
 from gpubench.ops.recurrent import Recurrent
@@ -12,6 +12,8 @@ from gpubench.ops.weighted import Weighted
 
 def passes_run(node: Node, op: Op) -> tuple[str, ...]:
     """Those that autograd ran. A product's are its own; any other layer has run backward if a part of it has."""
+    if is_forward_only(op):  # whose backward pass is left out
+        return ("forward",)
     runs = [part.backward for part in node.group if part.backward and part.backward.has_run]
     if isinstance(op, Weighted | Matmul):  # a gradient may have passed through a view of its weights and no further
         runs = [run for run in runs if run is node.backward and (run.counted or _has_a_vector(node))]
@@ -30,7 +32,7 @@ def reconcile(trace: Trace) -> None:
         entered += forward + backward
         if all(part.counted is not None for part in node.group if part.product_flops is not None):
             _require_equal(node, "forward", _claimed_forward(node, forward), forward)
-            if node.op and not _is_loosely_counted(node.op, node, backward):
+            if node.op and not is_forward_only(node.op) and not _is_loosely_counted(node.op, node, backward):
                 _require_equal(node, "backward", _claimed(node, set(passes_run(node, node.op)) - {"forward"}), backward)
     has_unknown = any(node.counted is None and node.product_flops == 0 for node in trace.nodes)
     if (total := sum(trace.counted.values())) != entered and not has_unknown:

@@ -14,6 +14,8 @@ from gpubench.importers.pytorch.calls import Call, memory_of
 from gpubench.importers.pytorch.layers import MAKERS, RECURRENT, AtenCall, backward_passes, recurrent_layers
 from gpubench.importers.pytorch.masks import mask_in
 from gpubench.importers.pytorch.meta import MetaDevice
+from gpubench.ops import Dense
+from gpubench.suite.schema import validate
 
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -167,7 +169,10 @@ class Recording:
     def _as_packed(self, node: Node, call: Call, packing: str) -> None:
         fields = as_rows(tuple(call.inputs[0].shape), self._batch) | {"units": call.result.shape[-1], "bias": False}
         fields |= {"weights": packing, "group": call.arguments.get("qGroupSize", call.inputs[0].shape[-1])}
-        node.become_gap(Gap(f"dense with {packing} weights", call.counted, node.moved_bytes, True, "dense", fields), [])
+        try:
+            node.become(validate(Dense, fields), [])
+        except ValueError as reason:
+            node.label += f" ({reason})"
 
     def _mask_reader(self, node: Node, call: Call) -> MaskReader | None:
         """A mask is read where it has been applied, so it does not matter how, nor which way round it was written."""
