@@ -31,16 +31,16 @@ def with_worth(sides: pd.DataFrame, prices: Mapping[str, float]) -> pd.DataFrame
     )
 
 
-def _amount(text: str) -> float:
+def amount(text: str) -> float:
     if re.fullmatch(r"\D*[1-9]\d{0,2}\.\d00", text.strip()):
         raise InputError(f"--price: the point in '{text}' may mark thousands; leave it out, or drop the last zero")
     try:
-        amount = float(text.strip().lstrip("$\u20ac\u00a3"))
+        value = float(text.strip().lstrip("$\u20ac\u00a3"))
     except ValueError:
-        amount = 0
-    if not 0 < amount < math.inf:
+        value = 0
+    if not 0 < value < math.inf:
         raise InputError(f"--price: expected a number over 0, with no thousands separator, got '{text}'")
-    return amount
+    return value
 
 
 def _sides_called(name: str, devices: Mapping[str, str]) -> list[str]:
@@ -64,11 +64,11 @@ def prices_of(given: Sequence[str], table: pd.DataFrame) -> dict[str, float]:
     """Each side's price, from NAME=AMOUNT texts. NAME is a side, its label, or all or part of its device's name."""
     prices, devices = dict[str, float](), dict(zip(table["side"], table["device"], strict=True))
     for text in given:
-        name, _, amount = text.rpartition("=")
+        name, _, given = text.rpartition("=")
         if not name.strip():
             raise InputError(f"--price: expected NAME=AMOUNT, as in H100=2.50; got '{text}'")
         sides = _sides_called(name, devices)
         if twice := prices.keys() & {*sides}:
             raise InputError(f"--price: {min(twice)} has two prices")
-        prices |= dict.fromkeys(sides, _amount(amount))
+        prices |= dict.fromkeys(sides, amount(given))
     return prices

@@ -17,6 +17,7 @@ from gpubench.cli import (
     history,
     import_,
     init,
+    llm,
     nightly,
     profile,
     report,
@@ -38,6 +39,7 @@ app = typer.Typer(
 )
 for command in (
     run.run,
+    llm.llm,
     verify.verify,
     show.show,
     suites.suites,

@@ -17,8 +17,9 @@ def report(
 ) -> None:
     """Print a saved result. Needs no device."""
     from gpubench.cli.output import warn
-    from gpubench.report.run import run_page, trials_page
+    from gpubench.report.run import run_page
+    from gpubench.report.trials import trials_page
     from gpubench.results.skimming import newest_run
 
     newest = newest_run(file, warn)
-    output.emit(trials_page(newest) if trials else run_page(newest), full)
+    output.emit(trials_page(newest) if trials else run_page(newest, full), full)

@@ -132,6 +132,19 @@ def by_message(title: str, curves: Mapping[str, pd.DataFrame], column: str, unit
     )
 
 
+def users_against_total(answers: Mapping[str, pd.DataFrame]) -> list[Chart]:
+    """A language model's curve, with a point a batch: a larger one serves more tokens, and each user fewer."""
+    lines = [
+        {"mode": "lines+markers+text", "name": _label(name), "textposition": "top right", "cliponaxis": False}
+        | {"x": (1e3 / frame["token_ms"]).tolist(), "y": frame["tokens_per_s"].tolist()}
+        | {"text": [f"batch {batch}" for batch in frame["batch"]]}
+        for name, frame in answers.items()
+    ]
+    zero = {"rangemode": "tozero"}
+    layout = _layout("tokens/s that one user sees", "tokens/s in all", zero, zero, showlegend=True)
+    return [Chart("One user's speed against the total", lines, layout)] if lines else []
+
+
 def timelines(runs: Mapping[str, tuple[Sequence[Sample], int]]) -> list[Chart]:
     """A chart for each reading of a sustained product, with a line for each device's samples of so many FLOPs."""
     found = []

@@ -11,7 +11,7 @@ from gpubench.analysis.differences import short_commit
 from gpubench.analysis.totals import Totals
 from gpubench.analysis.worth import WORTH
 from gpubench.errors import InputError
-from gpubench.report import charts
+from gpubench.report import charts, serving
 from gpubench.report.cautions import doubt_legend, few, flag_notes, imported_notes, peak_warnings, verdict_cell
 from gpubench.report.collectives import bandwidth_by_side, curves
 from gpubench.report.compare_totals import conclusion, totals_of, totals_table
@@ -178,13 +178,15 @@ def comparison_page(
     (base, *others), firsts, found = latest["side"], [each[0] for each in steps.values()], _ruling(frame, latest)
     blocks: list[Table | Cell] = [found.headline] if judges else []
     blocks += [conclusion(firsts, frame, threshold), *_cautions(sides, latest, firsts, best)]
+    answers = serving.answers_of_sides(sides, prices)
+    blocks += serving.side_by_side(answers)
     blocks += [totals_table([one for each in steps.values() for one in each])] if steps else []
     blocks += [*left_out_notes(latest["header"]), *(sweep.table() for sweep in sweeps), *bandwidth_by_side(sides)]
     blocks += [*_case_blocks(frame, base, best), *doubt_legend(sides), *flag_notes(sides["flags"])]
     blocks += [Cell(f"Cases: {tally(frame['verdict'])}.", "strong"), *_differences(rows_in(latest))]
 
     def drawn() -> list[Chart]:
-        swept = [*(sweep.chart() for sweep in sweeps), *curves(sides, "side")]
+        swept = [*serving.speed_curves(answers), *(sweep.chart() for sweep in sweeps), *curves(sides, "side")]
         return [*worth_charts(firsts), *swept, *charts.speedups(list(_parts(frame)))]
 
     published = _published(frame, steps).assign(**left_out_columns(latest["header"].iloc[0].suite.left_out))

@@ -9,13 +9,14 @@ from gpubench.analysis.choice import chosen
 from gpubench.analysis.comparison import THRESHOLD, TOO_FEW, needs_best
 from gpubench.analysis.fleet import rankings, survey
 from gpubench.analysis.health import is_health
+from gpubench.analysis.precisions import aligned
 from gpubench.analysis.sides import pooled, with_sides
 from gpubench.analysis.worth import prices_of
 from gpubench.errors import InputError
 from gpubench.report.compare import comparison_page
 from gpubench.report.fleet import fleet_page, outlier_blocks
 from gpubench.report.health import health_page
-from gpubench.report.page import Page
+from gpubench.report.page import Cell, Page
 from gpubench.results import Run
 from gpubench.results.table import read_table
 from gpubench.suite import Selection
@@ -59,6 +60,13 @@ def _page(sides: pd.DataFrame, cards: pd.DataFrame, question: Question, first_is
     prices, found = prices_of(question.prices, sides), survey(cards, question.threshold)
     if not question.by_case and len(found) > MOST_IN_FULL:
         return fleet_page(cards, found, rankings(cards, found, prices, first_is_base))
-    page = comparison_page(sides, question.best or needs_best(sides), question.threshold, prices, question.judges)
+    # Whether a case has become slower is asked only of the very same work.
+    sides, precisions = (sides, {}) if question.judges else aligned(sides)
+    best = question.best or bool(precisions) or needs_best(sides)
+    page = comparison_page(sides, best, question.threshold, prices, question.judges)
+    if precisions:
+        each = ", ".join(f"{side} is in {precision}" for side, precision in precisions.items())
+        page.blocks.insert(1, Cell(f"These are unlike precisions of one model, matched by shape: {each}.", "warn"))
+        page.frame = page.frame.assign(**{f"{n}_precision": page.frame[n].map(precisions) for n in ("base", "other")})
     page.blocks += outlier_blocks(found)
     return page

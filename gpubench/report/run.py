@@ -1,4 +1,4 @@
-"""The pages for one result: its times, its checks and its trials."""
+"""The pages for one result: its times, or its checks."""
 
 import itertools
 import math
@@ -8,23 +8,25 @@ from typing import Any
 import pandas as pd
 
 from gpubench.analysis.health import is_health
+from gpubench.analysis.serving import answers
 from gpubench.errors import InputError
-from gpubench.report import cautions, charts
+from gpubench.report import cautions, charts, serving
 from gpubench.report.collectives import collectives_conclusion, collectives_table, curves
 from gpubench.report.figures import doubted, is_missing, number, percent, ratio
 from gpubench.report.health import health_page
 from gpubench.report.page import Cell, Chart, CiCase, Page, Table, Tone, rows_each
 from gpubench.report.rivals import side_by_side
 from gpubench.report.shapes import shape_legend, shape_text
-from gpubench.report.steps import by_kernel, step_conclusion, sums, whole_steps
+from gpubench.report.steps import by_kernel, left_out_notes, step_conclusion, sums, whole_steps
 from gpubench.report.sweeps import Sweep, is_swept, sweeps_of
 from gpubench.report.variants import loss_lines, variant_tables
-from gpubench.report.wording import case_names, device_text, full_name, short_pass, status_tone, tally
-from gpubench.results import FAILED, CaseResult, Run
-from gpubench.results.frames import published, trials_frame, with_rates
+from gpubench.report.wording import case_names, device_text, full_name, short_pass, tally
+from gpubench.results import FAILED, Run
+from gpubench.results.frames import published, with_rates
 from gpubench.results.roofline import VENDOR
 from gpubench.results.steps import Total, leading, totals
 from gpubench.results.table import Row, read_table, rows_in
+from gpubench.suite.model import Serving
 from gpubench.units import counted, figure_text, listing, rate_text, tile_text
 
 _MOST_LANDSCAPES = 24
@@ -115,7 +117,7 @@ def _outcomes(run: Run, table: pd.DataFrame) -> list[CiCase]:
     return [*map(outcome, rows_in(table)), *[unfinished] * (not run.complete)]
 
 
-def _rated(run: Run) -> pd.DataFrame:
+def rated(run: Run) -> pd.DataFrame:
     if not run.cases:
         raise InputError(f"{run.path}: the result has no cases")
     return with_rates(read_table(run))
@@ -136,10 +138,48 @@ def _landscapes(run: Run, frame: pd.DataFrame) -> list[Chart]:
     return list(itertools.islice(every, _MOST_LANDSCAPES))
 
 
-def run_page(run: Run) -> Page:
+def _case_blocks(run: Run, frame: pd.DataFrame) -> list[Table | Cell]:
+    shown, own = _shown(frame), frame[~frame["is_collective"]]
+    tables = [_cases_table(title, part, rows_each(len(shown)), cautions.flags_of_all(frame)) for title, part in shown]
+    return [*tables, *(_legends(run, own) if shown else []), *collectives_table(frame)]
+
+
+def _shown(frame: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """A swept batch has its own table, so its cases need no table for each value."""
+    parts = by_kernel(frame[~frame["is_collective"]], "dtype")
+    return [(title, part) for title, part in parts if (part["status"] != "skipped").any()]
+
+
+def _closing(table: pd.DataFrame) -> list[Cell]:
+    frame = table[~table["is_step"]]
+    return [*cautions.peak_warnings(frame), *cautions.doubt_legend(table), *cautions.remarks(frame), _summary(frame)]
+
+
+def _serving_page(run: Run, asked: Serving, table: pd.DataFrame, full: bool) -> Page:
+    frame, steps, failures = table[~table["is_step"]], totals(table), failures_text(table)
+    found = answers(asked, steps)
+    lead = Cell(f"{failures} {serving.answer_text(asked, run.device, found)}".strip(), "bad" if failures else "lead")
+    blocks = [lead, *cautions.preamble(run), *serving.batches(asked, run.device, found), *left_out_notes([run])]
+    blocks += [*serving.where_time_goes(steps), *serving.notes(asked)]
+    is_plain = not full and (table.loc[table["is_step"], "status"] == "ok").all()
+    blocks += [] if is_plain else whole_steps(table, steps)
+    blocks += [*(_case_blocks(run, frame) if full else []), *_closing(table)]
+
+    def drawn() -> list[Chart]:
+        by_layer = (charts.time_by_layer([(one.step, one.timed)]) for one in leading(steps) if len(one.timed))
+        curve = serving.speed_curves({run.device.name: found})
+        return [*curve, *itertools.chain(*by_layer), *charts.roofline(run, _shown(frame))]
+
+    return Page(f"{run.suite.name} on {device_text(run)}", found, blocks, drawn, _outcomes(run, table))
+
+
+def run_page(run: Run, full: bool = False) -> Page:
+    """A language model's page lists its cases only if `full`."""
     if run.is_verify:
         return verify_page(run)
-    table = _rated(run)
+    table = rated(run)
+    if run.serving:
+        return _serving_page(run, run.serving, table, full)
     if is_health(table):
         page = health_page({run.device.label: run})
         faults = [one for one in page.outcomes or () if one.state == "failure"]
@@ -147,21 +187,16 @@ def run_page(run: Run) -> Page:
     frame, steps = table[~table["is_step"]], totals(table)
     sweeps = list(sweeps_of(frame, frame["implementation"]))
     is_one_sweep = bool(sweeps) and frame["variant_of"].fillna(frame["layer"]).nunique() == 1
-    # A swept batch has its own table, so its cases need no table for each value.
-    own = frame[~frame["is_collective"]]
-    shown = [(title, part) for title, part in by_kernel(own, "dtype") if (part["status"] != "skipped").any()]
     blocks: list[Table | Cell] = [_conclusion(table, steps, sweeps), *cautions.preamble(run)]
     blocks += [*whole_steps(table, steps), *(sweep.table() for sweep in sweeps)]
-    blocks += sums(steps) if steps and len(own) and not is_one_sweep else []
+    blocks += sums(steps) if steps and not frame["is_collective"].all() and not is_one_sweep else []
     blocks += [*side_by_side(frame), *variant_tables(steps, frame[frame["variant_of"].isna() | ~is_swept(frame)])]
-    blocks += [_cases_table(title, part, rows_each(len(shown)), cautions.flags_of_all(frame)) for title, part in shown]
-    blocks += [*(_legends(run, own) if shown else []), *collectives_table(frame)]
-    blocks += [*cautions.peak_warnings(frame), *cautions.doubt_legend(table), *cautions.remarks(frame), _summary(frame)]
+    blocks += [*_case_blocks(run, frame), *_closing(table)]
 
     def drawn() -> list[Chart]:
         by_layer = [] if sweeps else charts.time_by_layer([(one.title, one.timed) for one in steps if len(one.timed)])
         swept = (sweep.chart() for sweep in sweeps)
-        return [*swept, *curves(frame), *by_layer, *charts.roofline(run, shown), *_landscapes(run, frame)]
+        return [*swept, *curves(frame), *by_layer, *charts.roofline(run, _shown(frame)), *_landscapes(run, frame)]
 
     return Page(f"{run.suite.name} on {device_text(run)}", published(table), blocks, drawn, _outcomes(run, table))
 
@@ -187,7 +222,7 @@ def _checks_table(title: str, part: pd.DataFrame, most: int, counts_tiles: bool)
 
 
 def verify_page(run: Run) -> Page:
-    frame = _rated(run)
+    frame = rated(run)
     frame["tiles_checked"] = [max(len(case.trials), case.status != "skipped") for case in run.cases]
     passed, failures = int((frame["status"] == "ok").sum()), failures_text(frame)
     verdict = f"{passed:,} of {counted(len(frame), 'case')} ran and matched the reference; none failed."
@@ -201,23 +236,3 @@ def verify_page(run: Run) -> Page:
     blocks += [*loss_lines(frame), *cautions.remarks(frame), _summary(frame)]
     title = f"{run.suite.name} checked on {device_text(run)}"
     return Page(title, published(frame, "tiles_checked"), blocks, outcomes=_outcomes(run, frame))
-
-
-def _trials_table(name: str, case: CaseResult) -> Table:
-    rows: list[list[Cell | str]] = []
-    for order, trial in sorted(enumerate(case.trials, 1), key=lambda pair: pair[1].median_ms or math.inf):
-        has_won = trial.tile == case.tile
-        tile = Cell(tile_text(trial.tile), "strong" if has_won else "")
-        outcome = Cell("chosen" if has_won and case.status == "ok" else trial.status, status_tone(trial.status))
-        rows.append([Cell(str(order), value=order), tile, number(trial.median_ms), outcome, trial.reason or ""])
-    shares = {trial.share or (trial.batch or case.batch) / case.batch for trial in case.trials} - {1}
-    caption = f"These times are for a slice with {shares.pop():.0%} of the case's work." if shares else ""
-    return Table(name, [">try", "tile", ">ms", "outcome", "reason"], rows, caption)
-
-
-def trials_page(run: Run) -> Page:
-    names = case_names(_rated(run).query("not is_step"))
-    tables = [_trials_table(name, case) for name, case in zip(names, run.cases, strict=True) if case.trials]
-    blocks: list[Table | Cell] = [*cautions.preamble(run), *tables]
-    blocks += [] if tables else [Cell("This run has no trials: it was not tuned.")]
-    return Page(f"{run.suite.name}: trials on {device_text(run)}", trials_frame(run), blocks)

@@ -16,7 +16,7 @@ def _step_flops(entries: list[Entry]) -> int:
     return sum(entry.weight * entry.case.flops for entry in entries)
 
 
-def suites_page(suites: list[Suite]) -> Page:
+def suites_page(suites: list[Suite], models: list[str]) -> Page:
     records: list[dict[str, Any]] = [
         {"name": suite.name, "layers": len(suite.layers), "cases": len(entries), "flops": _step_flops(entries)}
         | {"description": suite.description}
@@ -26,7 +26,9 @@ def suites_page(suites: list[Suite]) -> Page:
         [r["name"], str(r["cases"]), number(r["flops"] / 1e9), r["description"]] for r in records
     ]
     table = Table("", ["name", ">cases", ">GFLOP", "description"], rows, "Run one with: gpubench run NAME")
-    return Page("bundled suites", pd.DataFrame(records), [table])
+    return Page(
+        "bundled suites", pd.DataFrame(records), [table, Cell(f"Models for gpubench llm: {', '.join(models)}.")]
+    )
 
 
 def _record(entry: Entry) -> dict[str, Any]:

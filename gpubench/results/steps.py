@@ -146,10 +146,15 @@ class Total:
         return "images" if has_images else "tokens" if self.cases["tokens"].notna().any() else "samples"
 
     @property
+    def has_failed(self) -> bool:
+        """As one launch."""
+        return self.whole is not None and self.whole["status"] in FAILED
+
+    @property
     def has_a_rate(self) -> bool:
         """A total that lacks a case or a product would make a rate look better than it is."""
-        left_out, has_failed = self.run.suite.left_out, self.whole and self.whole["status"] in FAILED
-        return self.is_whole and not (left_out and left_out.products) and not self.misfit and not has_failed
+        left_out = self.run.suite.left_out
+        return self.is_whole and not (left_out and left_out.products) and not self.misfit and not self.has_failed
 
     def rate(self, ms: float) -> float | None:
         """Its images, tokens or samples a second, if it takes this long."""

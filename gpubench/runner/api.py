@@ -64,6 +64,13 @@ def opening_of(options: Options, timed: bool, entries: Sequence[Entry] = ()) -> 
     )
 
 
+def device_for(keywords: dict[str, Any]) -> DeviceInfo:
+    """The one that `run` would use with these keywords."""
+    options = Options(**keywords)
+    with Supervisor(Open(options.wanted_device), options.timeout) as worker:
+        return worker.hello().device
+
+
 def _chosen(names: list[str], options: Options) -> list[str]:
     """A chain has one kernel a case: the one that is asked for where there is one, and otherwise the backend's own."""
     asked = [name for name in names if name in options.kernels]

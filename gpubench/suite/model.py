@@ -88,13 +88,19 @@ class Serving(Struct, kw_only=True, frozen=True):
     weight_bytes: int  # of the whole model
     cache_bytes: int  # of one sequence, with its prompt and all that it generates
     largest_batch: int  # that fits on the devices
+    advice: str | None = None  # what would fit, if none of the batches does
     notes: list[str] = []
+
+    @property
+    def misfit(self) -> str:
+        return f"{self.model} in {self.precision} does not fit at batch {self.batches[0]:,}. {self.advice}"
 
     @property
     def precision(self) -> str:
         return f"{self.dtype} with {self.weights} weights" if self.weights else self.dtype
 
 
+USABLE_MEMORY = 0.9  # of a device's, for weights and cache. Engines keep the rest for activations and the runtime
 PREFILL = "prefill"  # the name of the step that reads a prompt
 
 

@@ -1,0 +1,82 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from gpubench.cli import options as o
+from gpubench.cli.groups import Group, LabelFlags, SelectionFlags, TileFlags, TimingFlags, keywords_of, with_groups
+from gpubench.errors import InputError
+
+if TYPE_CHECKING:
+    from gpubench.devices import DeviceInfo
+    from gpubench.suite import Suite
+
+
+@dataclass(frozen=True)
+class ServingFlags(Group):
+    prompt: Annotated[int | None, Option(metavar="N", help="The tokens of a prompt: by default 1,024.")] = None
+    generate: Annotated[int | None, Option(metavar="N", help="The tokens of an answer: by default 256.")] = None
+    weights: Annotated[
+        str | None,
+        Option(metavar="FORMAT", help="int4, int8, mxfp4, nvfp4, fp8, fp8_block or none, in place of the config's."),
+    ] = None
+    gpus: Annotated[int | None, Option(metavar="N", help="Shard the model over so many devices.")] = None
+    price: Annotated[str | None, Option(metavar="AMOUNT", help="What an hour on one GPU costs.")] = None
+
+
+def suite_of_model(model: str, flags: ServingFlags, keywords: dict[str, Any]) -> tuple["Suite", "DeviceInfo"]:
+    """The model's steps for the device. The batches and the dtype are taken out of the keywords, and built in."""
+    from gpubench.analysis.worth import amount
+    from gpubench.llm.question import USUAL_BATCHES, Question, suite_for
+    from gpubench.runner.api import device_for
+
+    if keywords["device"].strip().lower() == "all":
+        raise InputError("--device all: a language model runs on one device, or with --gpus on several together")
+    dtype, *more = keywords.pop("dtypes", None) or [None]
+    if more:
+        raise InputError("--dtype: a language model runs in one; run it again for another, and compare the results")
+    given = flags.keywords() | {"price": None if flags.price is None else amount(flags.price)}
+    question = Question(model, keywords.pop("batches", None) or USUAL_BATCHES, dtype=dtype, **given)
+    shapes, device = question.shapes(), device_for(keywords)
+    return suite_for(question, shapes, device), device
+
+
+@with_groups
+def llm(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A config.json, its folder, or a bundled name such as qwen3-30b-a3b.")
+    ],
+    *,
+    serving: ServingFlags,
+    device: o.Device = "auto",
+    selection: SelectionFlags,
+    tiles: TileFlags,
+    timing: TimingFlags,
+    step: o.Step = None,
+    labels: LabelFlags,
+    out: o.ResultOut = None,
+    force: o.Force = False,
+    format_: o.Format = None,
+    full: Annotated[bool, Option("--full", help="Also list every case.")] = False,
+) -> None:
+    """Say whether a language model fits, how fast it answers, and what a token costs."""
+    from gpubench import runner
+    from gpubench.cli.output import emit
+    from gpubench.cli.progress import execute
+    from gpubench.errors import MachineError
+    from gpubench.report.run import run_page
+    from gpubench.report.serving import misfit_page
+
+    keywords = keywords_of(selection, tiles, timing, labels) | {
+        "device": device,
+        "step": step,
+        "out": out,
+        "force": force,
+    }
+    suite, info = suite_of_model(model, serving, keywords)
+    assert suite.serving is not None
+    if not suite.layers:
+        if format_ not in ("junit", "github-benchmark"):
+            emit(misfit_page(suite.serving, info), format_)
+        raise MachineError(suite.serving.misfit)
+    execute(runner.run, suite, keywords, lambda run: run_page(run, full), format_, full=full)
