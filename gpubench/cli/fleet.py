@@ -81,7 +81,7 @@ def execute_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags, fo
     runs = runs_of(members)
     failures = [f"{member.name} failed: {member.error}" for member in members if member.error]
     if runs:
-        page = page_of(runs, full) if len(runs) > 1 else run_page(*runs.values())
+        page = page_of(runs, full) if len(runs) > 1 else run_page(next(iter(runs.values())))
         page.blocks += [Cell(failure, "bad") for failure in failures]
         emit(page, format_, full=full)
     say(f"{len(members) - len(failures)} of {len(members)} devices finished.")

@@ -35,7 +35,7 @@ def suite_of_model(model: str, flags: ServingFlags, keywords: dict[str, Any]) ->
     dtype, *more = keywords.pop("dtypes", None) or [None]
     if more:
         raise InputError("--dtype: a language model runs in one; run it again for another, and compare the results")
-    given = flags.keywords() | {"price": None if flags.price is None else amount(flags.price)}
+    given: dict[str, Any] = flags.keywords() | {"price": None if flags.price is None else amount(flags.price)}
     question = Question(model, keywords.pop("batches", None) or USUAL_BATCHES, dtype=dtype, **given)
     shapes, device = question.shapes(), device_for(keywords)
     return suite_for(question, shapes, device), device

@@ -102,7 +102,7 @@ def suite_for(question: Question, shapes: Shapes, device: DeviceInfo) -> Suite:
         notes=[*notes, *shapes.notes, *deployment.notes],
     )
     return Suite(
-        "-".join(filter(None, [shapes.name, deployment.weights, question.gpus > 1 and f"on-{question.gpus}"])),
+        "-".join(filter(None, [shapes.name, deployment.weights, f"on-{question.gpus}" * (question.gpus > 1)])),
         question.model,
         tuple(layer for step in steps for layer in _layers(*step)),
         is_model=True,

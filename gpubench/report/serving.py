@@ -107,7 +107,7 @@ def batches(serving: Serving, device: DeviceInfo, frame: pd.DataFrame) -> list[T
 def where_time_goes(steps: Sequence[Total]) -> list[Table]:
     shares = shares_of_time(steps)
     rows: list[list[Cell | str]] = [[str(name), *map(percent, row)] for name, row in shares.iterrows()]
-    headers = ["layer", *(f">{step.removeprefix('decode at ')}" for step in shares)]
+    headers = ["layer", *(f">{str(step).removeprefix('decode at ')}" for step in shares)]
     caption = "Shares of the sum of a step's cases. Each batch's step adds one token."
     return [Table("where the time goes", headers, rows, caption, first_rows_first(rows), _MOST_LAYERS)] * bool(rows)
 
