@@ -25,8 +25,9 @@ _MOST_LAYERS = 10
 
 
 def _where(serving: Serving, device: DeviceInfo) -> str:
-    name = f"the CPU ({device.name})" if device.kind == "cpu" else device.name
-    return f"{serving.gpus} of {name}" if serving.gpus > 1 else name if device.kind == "cpu" else f"one {name}"
+    if device.kind == "cpu":
+        return f"{serving.gpus} CPUs, {device.name}" if serving.gpus > 1 else f"a CPU, {device.name}"
+    return f"{serving.gpus} x {device.name}" if serving.gpus > 1 else f"one {device.name}"
 
 
 def _opening(serving: Serving, device: DeviceInfo) -> str:
