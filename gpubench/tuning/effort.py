@@ -1,4 +1,4 @@
-"""How hard the tuner tries. Every number of its policy is here."""
+"""How hard the tuner tries: its budgets, rounds and margins for each kind of device."""
 
 import math
 from dataclasses import dataclass
