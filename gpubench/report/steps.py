@@ -53,12 +53,14 @@ def _sum_cell(rows: pd.DataFrame, tone: Tone = "") -> Cell:
 def sums(totals: Sequence[Total]) -> list[Table | Cell]:
     """A step that was measured has its rate there, and not here too."""
     measured = {total.step for total in leading(totals) if total.measured_ms}
+    covered = {total.step for total in leading(totals) if total.is_whole}  # by one backend or another
     rows: list[list[Cell | str]] = []
     for total in totals:
         timed, rate = total.timed, None if total.step in measured else total.rate(total.sum_ms)
         passes = (_sum_cell(timed[timed["pass"] == name]) for name in PASSES)
         speed = doubted(number(rate, tone="strong"), _is_doubted(timed["step_ms"], timed["disturbed"]))
-        count = "" if len(timed) == total.wanted else Cell(f"{len(timed)} of {total.wanted}", "warn")
+        tone: Tone = "dim" if total.step in covered else "warn"
+        count = "" if len(timed) == total.wanted else Cell(f"{len(timed)} of {total.wanted}", tone)
         rows.append([total.title, *passes, _sum_cell(timed, "strong"), speed, count])
     name = "selection" if all(total.lacking for total in totals) else "sum"
     headers = ["backend", *(f">{one}" for one in PASSES), f">{name}", f">{totals[0].unit}/s", ">cases"]
