@@ -26,6 +26,7 @@ from gpubench.measure.reference import SEEDED, Dataset, Reference
 from gpubench.measure.repeats import repeated
 from gpubench.measure.standard import standard_for
 from gpubench.ops import OPS, Arrays, Case, Op
+from gpubench.ops.quantised import FORMATS
 from gpubench.suite import expand, load_suite
 
 TARGET = 0.95
@@ -43,6 +44,7 @@ _UNBUNDLED = [
     "layer_norm batch=8 steps=1 features=4096 residual=true",
     "rms_norm batch=8 steps=1 features=4096 residual=true",
     "conv_transpose batch=2 channels=512 height=8 width=8 filters=16 kernel=4 stride=2 padding=1",
+    *(f"dense batch=8 features=4096 units=14336 bias=false weights={name}" for name in FORMATS),
     "group_norm batch=2 channels=64 height=48 width=48 groups=2",
     "moe batch=4 features=2048 experts=3 active=2 units=768 bias=true",
     "multiply batch=8 steps=1 features=14336",
@@ -92,6 +94,10 @@ def _bundled() -> list[Op]:
     return list(dict.fromkeys(entry.case.op for suite in suites for entry in expand(load_suite(suite))))
 
 
+def _form(op: Op) -> tuple[tuple[str, ...], str | None]:
+    return op.extras, op.weight_format
+
+
 def real_cases(name: str, dtype: str, others: Iterable[Op] = ()) -> list[Case]:
     """For each form and pass of an op, the bundled case with the longest sums that can be afforded.
 
@@ -99,11 +105,9 @@ def real_cases(name: str, dtype: str, others: Iterable[Op] = ()) -> list[Case]:
     """
     ops = [op for op in (*_bundled(), *others) if op.name == name]
     cases = []
-    forms = dict.fromkeys([(), *(op.extras for op in _bundled() if op.name == name)])
-    for extras, pass_ in itertools.product(forms, OPS[name].all_passes()):
-        having = (
-            op for op in ops if op.extras == extras and (pass_ == "forward" or not (op.density or op.forward_only))
-        )
+    forms = dict.fromkeys([((), None), *(_form(op) for op in _bundled() if op.name == name)])
+    for form, pass_ in itertools.product(forms, OPS[name].all_passes()):
+        having = (op for op in ops if _form(op) == form and (pass_ == "forward" or not (op.density or op.forward_only)))
         cut = [_cut(Case(op, pass_, dtype)) for op in having]
         if cut:
             cases.append(max(cut, key=lambda case: (-max(_work(case), _MOST_WORK), case.op.terms(case.pass_))))
@@ -120,9 +124,7 @@ def score(case: Case, sample: int | None = None) -> Score:
             name: repeated(reference.inputs(dataset)[name], case.inputs[name].shape)
             for name in case.op.reads(case.pass_)
         }
-        return {
-            name: values if case.inputs[name].is_integer else values.astype(float) for name, values in drawn.items()
-        }
+        return {name: values if values.dtype.kind in "iu" else values.astype(float) for name, values in drawn.items()}
 
     def is_caught(outputs: Arrays, dataset: Dataset) -> bool:
         stored = {
@@ -174,7 +176,7 @@ def main() -> int:
             if case.op.extras:
                 print(f"  {case.pass_} with {', '.join(case.op.extras)}: {caught} of {caught + len(survivors)}")
             for mutant in survivors if arguments.survivors else ():
-                print(f"  {case.pass_}: {mutant.rule}: {mutant.where}")
+                print(f"  {case.op.weight_format or case.pass_}: {mutant.rule}: {mutant.where}")
         if name in shares:
             caught, count = shares[name]
             print(f"{name}: {caught} of {count} caught, {caught / count:.1%}", flush=True)

@@ -1,6 +1,7 @@
 """Derives faulty kernels from an op's reference, by rules that know no op.
 
-Some go along the named axes of its inputs. The others change one step of its arithmetic, which they find by tracing it.
+Some go along the named axes of its inputs, and some misread packed bytes. The others change one step of its arithmetic,
+which they find by tracing it.
 """
 
 import random
@@ -32,7 +33,7 @@ class Mutant:
 
 
 def mutants_of(case: Case, inputs: Arrays) -> list[Mutant]:
-    return [*_along_axes(case), *_of_steps(case, inputs)]
+    return [*_along_axes(case), *_of_codes(case), *_of_steps(case, inputs)]
 
 
 def _indices(length: int, seed: str) -> list[int]:
@@ -55,7 +56,8 @@ def _swap(values: np.ndarray, index: int, other: int) -> None:
 def _along_axes(case: Case) -> Iterator[Mutant]:
     for name in case.op.reads(case.pass_):
         tensor = case.inputs[name]
-        for axis, length in zip(tensor.axes, tensor.shape, strict=True) if not tensor.is_integer else ():
+        shape = (*tensor.shape[:-1], tensor.shape[-1] * tensor.code.per_byte) if tensor.code else tensor.shape
+        for axis, length in zip(tensor.axes, shape, strict=True) if not tensor.is_integer else ():
             for index in _indices(length, name + axis) if length > 1 else ():
                 for rule, edit in (("drop", _drop), ("repeat", _repeat), ("swap", _swap)):
                     where, run = f"{name}, {axis} {index} of {length}", partial(_edited, case, name, axis, index, edit)
@@ -68,15 +70,40 @@ def _edited(
     case: Case, name: str, axis: str, index: int, edit: Callable[..., None], spares_itself: bool, inputs: Arrays
 ) -> Arrays:
     """With `spares_itself`, the outputs at that index stay right, and the fault shows only through a sum."""
-    values, other, tensor = inputs[name].copy(), abs(index - 1), case.inputs[name]
+    other, tensor = abs(index - 1), case.inputs[name]
+    values = tensor.code.decode(inputs[name]) if tensor.code else inputs[name].copy()
     edit(np.moveaxis(values, tensor.axes.index(axis), 0), index, other)
-    outputs = case.op.reference(case.pass_, inputs | {name: values})
+    outputs = case.op.reference(case.pass_, inputs | {name: tensor.code.encode(values) if tensor.code else values})
     right = case.op.reference(case.pass_, inputs) if spares_itself else {}
     for key, output in case.outputs.items() if spares_itself else ():
         if axis in output.axes and output.shape[place := output.axes.index(axis)] > max(index, other):
             own: Any = (*[slice(None)] * place, [index, other])
             outputs[key][own] = right[key][own]
     return outputs
+
+
+def _of_codes(case: Case) -> Iterator[Mutant]:
+    """Faults in unpacking bytes: in all of a tensor's, or in those at one place of every row."""
+    for name, tensor in case.inputs.items():
+        if not tensor.code:
+            continue
+        edits: dict[str, Callable[[Any], Any]] = {
+            f"bit {bit} lost": partial(np.bitwise_and, 255 ^ 1 << bit) for bit in range(8)
+        }
+        if tensor.code.per_byte == 2:
+            edits["nibbles swapped"] = lambda stored: stored << 4 | stored >> 4
+            edits["the low nibble twice"] = lambda stored: (stored & 15) * 17
+        for how, edit in edits.items():
+            yield Mutant("misread a code", f"{name}, {how}", partial(_misread, case, name, slice(None), edit))
+            for index in _indices(tensor.shape[-1], name + how)[1:] if "nibble" in how else ():
+                where = f"{name}, {how} in byte {index} of {tensor.shape[-1]}"
+                yield Mutant("misread a code", where, partial(_misread, case, name, index, edit))
+
+
+def _misread(case: Case, name: str, at: int | slice, edit: Callable[[Any], Any], inputs: Arrays) -> Arrays:
+    stored = inputs[name].copy()
+    stored[..., at] = edit(stored[..., at])
+    return case.op.reference(case.pass_, inputs | {name: stored})
 
 
 def _traced(

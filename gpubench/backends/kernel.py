@@ -19,6 +19,7 @@ from gpubench.files import PACKAGE
 from gpubench.ops import Case, Tensor
 from gpubench.sources import source_digest, with_imports
 
+PLAIN_WEIGHTS = "plain"  # as a format
 # Device arrays by tensor name, with "workspace" as bytes. The runner owns them.
 Buffers = Mapping[str, Any]
 # From work that takes a stream to its replay, or to None if it cannot be recorded.
@@ -85,7 +86,8 @@ class Kernel(ABC):
 
     name: ClassVar[str] = "builtin"
     dtypes: ClassVar[tuple[str, ...]] = ("float32",)
-    weight_formats: ClassVar[tuple[str, ...]] = ()  # of the quantised weights that it can read
+    # Of the quantised weights that it can read. A plugin that lists any gets plain ones only if it lists those too.
+    weight_formats: ClassVar[tuple[str, ...]] = ()
     origin: ClassVar[Origin] = Origin.PLUGIN
     extras: ClassVar[tuple[str, ...]] = ()  # the op's optional fields that it implements, such as attention's `page`
     # Short ways to give its `buffer_layout` and its `rounding`.
@@ -141,18 +143,22 @@ class Kernel(ABC):
     @property
     def reads_its_formats(self) -> bool:
         """Whether the case's dtype and weights are among its own. If not, ask it only why it is `unsupported`."""
-        return self.case.dtype in self.dtypes and self.case.op.weight_format in (None, *self.weight_formats)
+        return self.case.dtype in self.dtypes and self._reads_the_weights
+
+    @property
+    def _reads_the_weights(self) -> bool:
+        only_those_listed = self.weight_formats and self.origin is Origin.PLUGIN
+        listed = self.weight_formats if only_those_listed else (PLAIN_WEIGHTS, *self.weight_formats)
+        return (self.case.op.weight_format or PLAIN_WEIGHTS) in listed
 
     def unsupported(self) -> str | None:
         """Why this kernel cannot run its case, if it cannot."""
         case, weights = self.case, self.case.op.weight_format
-        if weights and weights not in self.weight_formats:
+        if not self._reads_the_weights:
             if self.origin is Origin.PLUGIN:
-                return f"this kernel does not list {weights} among its weight_formats"
-            others = (
-                "--backend triton and --backend torch have" if self.device.kind == "cuda" else "--backend torch has"
-            )
-            return f"this backend has no kernel for {weights} weights; {others} one"
+                return f"this kernel does not list {weights or PLAIN_WEIGHTS} among its weight_formats"
+            others = "triton and --backend torch have" if self.device.kind == "cuda" else "torch has"
+            return f"this backend has no kernel for {weights} weights; --backend {others} one"
         if weights and case.precision.scaled:
             return f"with {weights} weights the dtype is that of the activations, which {case.dtype} cannot be"
         if lacking := self.lacks():

@@ -14,10 +14,12 @@ from pydantic import BeforeValidator
 
 from gpubench.ops import bounds
 from gpubench.ops.codes import E2M1, E4M3, E8M0, INT4, INT8, Code
+from gpubench.ops.fields import whole
 from gpubench.ops.op import Arrays, Tensor
 from gpubench.ops.precision import PRECISIONS, Precision
 
 DEFAULT_GROUP = 128
+_FP8_SM = 89
 _CHUNK, _MOST_CHUNK_UNITS = 1 << 16, 512  # the weights that are dequantised at once, and the units for a long batch
 _DEVIATIONS = 6  # of a sum of roundings, in roundoffs over the root of its terms; one standard deviation is about 0.7
 
@@ -41,6 +43,14 @@ class Format:
         """To e4m3 too, with a scale for as many features as a weight's covers."""
         return self.code == E4M3
 
+    def beyond(self, sm: int, dtype: str) -> str | None:
+        """Why a GPU of this generation does not multiply activations of this dtype by such weights, if it does not."""
+        if self.quantises_activations and sm < _FP8_SM:
+            return f"{self.name} weights need sm_{_FP8_SM} or later; this GPU is sm_{sm}"
+        if dtype in ("float32", "tf32"):
+            return f"on a GPU, {self.name} weights take 16-bit activations, not {dtype}; add --dtype bfloat16"
+        return None
+
 
 FORMATS = {
     one.name: one
@@ -62,15 +72,21 @@ def format_name(word: Any) -> str:
     return name
 
 
+def multiplied_in(dtype: str, weights: object) -> str:
+    """The dtype whose peak limits a product with these weights, which are None if they are plain."""
+    chosen = FORMATS.get(str(weights))
+    return "float8_e4m3" if chosen and chosen.quantises_activations else dtype
+
+
 FormatName = Annotated[str, BeforeValidator(format_name)]
 
 
 def with_default_group(fields: Any) -> Any:
-    """An op's fields with an integer format's `group` spelt out, so that both spellings are one case."""
-    if not isinstance(fields, dict) or fields.get("group") is not None:
+    """An op's fields with a `group` for an integer format and none for another, so that a case has one key."""
+    chosen = FORMATS.get(str(fields.get("weights")).strip().lower()) if isinstance(fields, dict) else None
+    if chosen is None or whole(fields.get("group")) not in (None, chosen.group):
         return fields
-    chosen = FORMATS.get(str(fields.get("weights")).strip().lower())
-    return fields | {"group": DEFAULT_GROUP} if chosen and chosen.is_integer else fields
+    return fields | {"group": DEFAULT_GROUP if chosen.is_integer else None}
 
 
 def require_storable(weights: str | None, group: int | None, features: int, what: str = "features") -> None:
@@ -149,8 +165,8 @@ class Quantised:
             code=chosen.scale_code,
             is_scale=True,
         )
-        whole = Tensor((*count, 1), "matrix", limit / E4M3.largest, True, axes=(*stack, "tensor"), is_scale=True)
-        stored = Tensor(packed, "matrix", code.largest, axes=self.axes, code=code), scale, whole
+        overall = Tensor((*count, 1), "matrix", limit / E4M3.largest, True, axes=(*stack, "tensor"), is_scale=True)
+        stored = Tensor(packed, "matrix", code.largest, axes=self.axes, code=code), scale, overall
         return dict(zip(self.names, stored, strict=False))
 
     @property
@@ -163,10 +179,10 @@ class Quantised:
         absolute: bool = False,
     ) -> np.ndarray:  # fmt: skip
         """The weights' values, or with `absolute` their magnitudes. The arrays may hold only the first units."""
-        chosen, (stored, scales, *whole) = self.format, (arrays[name][at] for name in self.names)
+        chosen, (stored, scales, *overall) = self.format, (arrays[name][at] for name in self.names)
         scales = scales[..., np.arange(stored.shape[-2])[units] // chosen.block_units, :]
         scales = chosen.scale_code.decode(scales, dtype) if chosen.scale_code else scales.astype(dtype)
-        scales = scales * whole[0].astype(dtype)[..., None] if whole else scales
+        scales = scales * overall[0].astype(dtype)[..., None] if overall else scales
         values = chosen.code.decode(stored[..., units, :], dtype, absolute)
         if self.features % self.group:
             return np.asanyarray(values * np.repeat(scales, self.group, -1)[..., : self.features])

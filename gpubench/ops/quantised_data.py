@@ -54,6 +54,11 @@ def for_quantised(matrix: Quantised, precision: Precision, left: str = "x", bias
             matrix.name: code.encode(stored * (draws(stored.shape, 3, 2) > 0)),
         }
 
+    def with_a_zero_row(inputs: Arrays) -> Arrays:
+        rows = inputs[left].reshape(-1, matrix.features).copy()
+        rows[0] = 0
+        return {left: rows.reshape(inputs[left].shape)}
+
     def lit(light: Spotlight, values: np.ndarray, factors: np.ndarray, turn: int, inputs: Arrays) -> Arrays:
         """The scales come near 1, so that float16 holds the least of the weights."""
         noise = np.clip(inputs[left], -1, 1)
@@ -74,4 +79,5 @@ def for_quantised(matrix: Quantised, precision: Precision, left: str = "x", bias
     if is_fp8:  # one scale for them all would flush the smaller to zero
         apart = partial(lit, one, large, 2.0 ** np.array([0, reach // 2, reach]), 0)
         sets.append(HardData(f"parts of {left} far apart in size", apart, is_coarse=True))
+        sets.append(HardData(f"a row of zeros in {left}", with_a_zero_row, is_exact=True))
     return sets

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpubench.backends import BACKENDS, Buffers, Kernel, Launch, Tile
-from gpubench.backends.kernel import Origin
+from gpubench.backends.kernel import PLAIN_WEIGHTS, Origin
 from gpubench.backends.layouts import Layout
 from gpubench.backends.registry import PLUGIN_KERNELS, KernelMaker, backends, baseline_backend
 from gpubench.devices import DeviceInfo
 from gpubench.errors import suggest
 from gpubench.ops import OPS, PLAIN_DTYPES, PRECISIONS, Case
+from gpubench.ops.quantised import FORMATS
 from gpubench.sources import with_imports
 
 Binder = Callable[[Case, Tile, Buffers], Callable[[Any], object]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_WEIGHTS = (PLAIN_WEIGHTS, *FORMATS)
 _BIND_FORM = "def {}(case, tile, buffers), which returns def launch(stream)"
 
 
@@ -49,6 +51,7 @@ def _add(maker: KernelMaker, name: str, op: str, backend: str, passes: Sequence[
 def register(kind: type[Kernel], op: str, *, backend: str, passes: Sequence[str] | None = None) -> None:
     """Adds a Kernel subclass, which runs beside the backend's own under its `name`."""
     require("dtype", kind.dtypes, PRECISIONS)
+    require("format of weights", kind.weight_formats, _WEIGHTS)
     if op in OPS:
         require(f"field of {op}", kind.extras, OPS[op].model_fields)
     _add(kind, kind.name, op, backend, passes)
@@ -84,6 +87,7 @@ def kernel(
     rounds_sums: bool = False,
     constant: Sequence[str] = (),
     layout: Sequence[str] = (),
+    weight_formats: Sequence[str] = (),
     extras: Sequence[str] = (),
 ) -> Callable[[Binder], Binder]:
     """Decorates `bind(case, tile, buffers)`, which returns `launch(stream)`.
@@ -121,7 +125,7 @@ def kernel(
 
                 return Launch(backends()[backend].adapt(bound, buffers))
 
-        Registered.name, Registered.dtypes = own_name, _names(dtypes)
+        Registered.name, Registered.dtypes, Registered.weight_formats = own_name, _names(dtypes), _names(weight_formats)
         Registered.inexact, Registered.rounds_sums, Registered.constant = inexact, rounds_sums, _names(constant)
         Registered.extras = _names(extras)
         register(Registered, op, backend=backend, passes=passes)
@@ -167,17 +171,19 @@ def torch_kernel(
     unsupported: Callable[[Case], str | None] = lambda case: None,
     sources: Sequence[str | Path] = (),
     inexact: bool = False,
+    weight_formats: Sequence[str] = (),
 ) -> Callable[[Function], Function]:
     """Decorates a function from the forward pass's input tensors to its outputs. Autograd gives the other passes."""
     if not isinstance(op, str):
         raise TypeError('name the op that the function computes, as in @plugin.torch_kernel("matmul")')
     require("dtype", _names(dtypes), PRECISIONS)
+    require("format of weights", _names(weight_formats), _WEIGHTS)
     # The function itself may be PyTorch's, or a compiled wrapper, so the file that counts is the one that names it.
     files, values = _files(Path(inspect.stack(0)[1].filename), sources), _space(space)
 
     def decorate(function: Function) -> Function:
         own_name = name or getattr(function, "__name__", type(function).__name__)
-        members = {"dtypes": _names(dtypes), "inexact": inexact}
+        members = {"dtypes": _names(dtypes), "inexact": inexact, "weight_formats": _names(weight_formats)}
         maker = function_maker(function, files, values, unsupported, name=own_name, **members)
         _add(maker, own_name, op, baseline_backend(), passes)
         return function

@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from gpubench.ops.quantised import DEFAULT_GROUP, FORMATS
+
 _LEGEND = "A shape's 3x3/2 is a window and its stride, a\u2192b the features in and out, and @ the image or steps."
 _NAMED = ("function", "direction", "side", "megabytes", "ranks")
 
@@ -28,6 +30,12 @@ def _heads(shape: Mapping[str, Any], features: Any, where: str) -> list[str]:
         *(f"{word} {shape[name]:g}" for name, word in (("page", "page"), ("softcap", "cap")) if shape.get(name)),
         "sinks" if shape.get("sinks") else "",
     ]
+
+
+def _weights(shape: Mapping[str, Any]) -> str:
+    if (weights := str(shape.get("weights"))) not in FORMATS:
+        return ""
+    return weights if shape.get("group", DEFAULT_GROUP) == DEFAULT_GROUP else f"{weights} in groups of {shape['group']}"
 
 
 def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
@@ -55,7 +63,7 @@ def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
 
 def shape_text(op: str, shape: Mapping[str, Any]) -> str:
     try:
-        return " ".join(filter(None, _parts(op, shape)))
+        return " ".join(filter(None, [*_parts(op, shape), _weights(shape)]))
     except (KeyError, TypeError, ValueError):  # a plugin's op may give these names other meanings
         return ""
 

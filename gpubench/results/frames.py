@@ -12,7 +12,7 @@ import pandas as pd
 from gpubench.devices.datasheets import datasheet
 from gpubench.errors import InputError
 from gpubench.results.format import BEST, JOINT, Run
-from gpubench.results.roofline import VENDOR, roofline
+from gpubench.results.roofline import VENDOR, arithmetic_dtype, roofline
 from gpubench.results.steps import collectives_ms
 from gpubench.results.store import Source
 from gpubench.results.table import Row, read_table, rows_in
@@ -55,7 +55,7 @@ def _against_vendor(rows: list[Row]) -> list[Row]:
 
 def _against_ceilings(row: Any) -> Row:
     run, (least_ms, limit) = row.header, roofline(row, row.header.ceilings)
-    peak = sheet.gflop_s(row.dtype) if row.is_product and (sheet := datasheet(run.device)) else None
+    peak = sheet.gflop_s(arithmetic_dtype(row)) if row.is_product and (sheet := datasheet(run.device)) else None
     of_datasheet = (row.useful_flops or row.flops) / row.median_ms / 1e6 / peak if peak else math.nan
     limits = {"roofline_ms": least_ms or math.nan, "limit": limit, "of_datasheet": of_datasheet}
     return limits | left_out_columns(run.suite.left_out)

@@ -1,6 +1,7 @@
 """The least time that a device's measured ceilings allow a case, and what it means when one is faster."""
 
 from gpubench.backends.registry import baseline_backend
+from gpubench.ops.quantised import multiplied_in
 from gpubench.results.format import CaseResult
 
 VENDOR = baseline_backend()
@@ -13,12 +14,17 @@ _OVER_A_COPY, _FROM_A_CACHE, _BY_WINOGRAD, _OVER_A_SLOW_PROBE = 2, 16, 4, 1.3
 _LARGEST_CACHE_BYTES = 256 << 20
 
 
+def arithmetic_dtype(case: CaseResult) -> str:
+    """That of the ceiling on its FLOPs."""
+    return multiplied_in(case.dtype, case.shape.get("weights")) if case.is_product else "float32"
+
+
 def least_times(case: CaseResult, ceilings: dict[str, float]) -> dict[str, float]:
     """The milliseconds that each of the case's two ceilings allows, by the ceiling's name, if both are known."""
     if case.ranks > 1:  # it is the links that limit a collective
         return {}
     flops = case.flops if case.useful_flops is None else case.useful_flops
-    amounts = {case.dtype if case.is_product else "float32": flops, "copy": case.bytes}
+    amounts = {arithmetic_dtype(case): flops, "copy": case.bytes}
     return {name: amounts[name] / ceilings[name] / 1e6 for name in amounts} if all(map(ceilings.get, amounts)) else {}
 
 

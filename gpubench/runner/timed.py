@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from gpubench.backends.kernel import Origin
+from gpubench.ops.quantised import multiplied_in
 from gpubench.runner.ceilings import Ceilings
 from gpubench.runner.context import Context
 from gpubench.runner.job_result import JobResult
@@ -56,7 +57,8 @@ class TimedRun:
             context.compilers.stop()
         context.progress.working("measuring the device's ceilings", None)
         # A health probe is a ceiling itself, and a case that is skipped needs none.
-        dtypes = [job.case.dtype for job, plan in plans.items() if isinstance(plan, Plan) and not job.case.op.is_probe]
+        cases = [job.case for job, plan in plans.items() if isinstance(plan, Plan) and not job.case.op.is_probe]
+        dtypes = [multiplied_in(case.dtype, case.op.weight_format) for case in cases]
         ceilings = Ceilings(context, dtypes, afresh=self._effort.retune)
         self._screen([tuning for tuning in tunings.values() if tuning.plan.origin is not Origin.VENDOR])
         if self._effort.profile.ahead:

@@ -15,7 +15,7 @@ from gpubench.backends.cuda.program import MAX_ELEMENTS, Call, Program
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.backends.triton.compiler import Specialised, TritonKernel
 from gpubench.backends.triton.constants import Frozen
-from gpubench.backends.triton.quantised import lacks_fp8, quantise_call
+from gpubench.backends.triton.quantised import quantise_call
 from gpubench.backends.triton.unpacking import FP8_MOST_STEP, SCALES_BY_GROUP, stored_pointers, unpacking
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Moe
@@ -72,7 +72,8 @@ class TritonMoe(TritonKernel):
             return "this backend multiplies on tensor cores, which have no float32; add --dtype bfloat16"
         if self._is_fp8 and op.pairs * op.units > MAX_ELEMENTS:
             return "the hidden values are more than 32-bit offsets reach; use a smaller batch"
-        return (lacks_fp8(op.quantised["up"], self.device) if op.weights else None) or super().unsupported()
+        beyond = FORMATS[op.weights].beyond(self.device.sm, self.case.dtype) if op.weights else None
+        return beyond or super().unsupported()
 
     def space(self) -> dict[str, list[int]]:
         op, least = self._op, 32 if self._op.weights else 16

@@ -11,16 +11,18 @@ from gpubench.backends.product import ceil_div, round_up
 from gpubench.backends.tiles import Each
 from gpubench.backends.triton.compiler import Specialised, TritonKernel
 from gpubench.backends.triton.constants import Frozen
-from gpubench.backends.triton.unpacking import FP8_MOST_STEP, FP8_SM, SCALES_BY_GROUP, stored_pointers, unpacking
+from gpubench.backends.triton.unpacking import FEW_ROWS, FP8_MOST_STEP, SCALES_BY_GROUP, stored_pointers, unpacking
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Dense
 from gpubench.ops.quantised import FORMATS, Quantised
 
 _GROUP_BLOCKS = 8  # of rows, that take their turn at the same weights
-_WGMMA_UNITS = 16  # a warp's, in a block that Hopper multiplies at full speed
+_WARP_UNITS, _WARP_TOKENS = 16, 64  # the least that a warp should have; and the most that it gets with mma.sync
 _QUANTISED_AT_ONCE, _WIDEST_PART = 2048, 16384  # elements of a block that quantises activations: at least, and at most
-# In multiply-adds of the same time: moving a byte from the L2 cache into a block, and unpacking a weight.
-_STAGING, _UNPACKING = 32, 48
+# What it takes, in multiply-adds, to move a byte into a block, to unpack a weight, and for a thread to loop.
+_STAGING, _UNPACKING, _LOOPING = 48, 96, 1600
+_LEAST_RUN_BYTES = 64  # of a unit's weights in a step, by default, where memory is the limit
+_WEIGHTS_OVER_X = 8  # in the bytes that a block reads by default, as far as its units can make them so
 
 
 def quantise_call(
@@ -33,12 +35,6 @@ def quantise_call(
     constants = Specialised(Frozen(width=width, block_rows=block_rows, **sizes), (dtype, "float8_e4m3", "float32"))
     program = Program("quantise_rows", constants, 512 if width > 4 * _QUANTISED_AT_ONCE else 256)
     return Call(program, (ceil_div(rows, block_rows), matrix.groups), (x, quantised, scales, None, None))
-
-
-def lacks_fp8(matrix: Quantised, device: DeviceInfo) -> str | None:
-    if matrix.format.quantises_activations and device.sm < FP8_SM:
-        return f"{matrix.format.name} weights need sm_{FP8_SM} or later; this GPU is {device.architecture}"
-    return None
 
 
 class TritonQuantised(TritonKernel, TiledProduct):
@@ -60,30 +56,42 @@ class TritonQuantised(TritonKernel, TiledProduct):
         self._weight_bytes, self._x_bytes = 1 / self._matrix.format.code.per_byte, 1 if self._is_fp8 else 2
 
     def unsupported(self) -> str | None:
-        if self.case.dtype in ("float32", "tf32"):
-            return f"{self._matrix.format.name} weights take 16-bit activations on a GPU; add --dtype bfloat16"
-        return lacks_fp8(self._matrix, self.device) or super().unsupported()
+        return self._matrix.format.beyond(self.device.sm, self.case.dtype) or super().unsupported()
 
     def space(self) -> dict[str, list[int]]:
         return {
             "x": [16, 32, 64, 128, 256],
             "y": [32, 64, 128, 256],
-            "z": [64, 128] if self._is_fp8 else [64, 128, 256],
+            "z": [64, 128] if self._is_fp8 else [32, 64, 128, 256],
             "warps": [4, 8],
             "stages": [2, 3, 4, 5],
             "waves": [0, 1, 2, 4],
         }
 
     def default_space(self) -> dict[str, list[int]]:
-        return self.space() | {"y": [64, 128, 256], "z": [64, 128], "stages": [3, 4], "waves": [0, 1]}
+        space = self.space() | {"y": [64, 128, 256], "stages": [3, 4], "waves": [0, 1]}
+        shortest = _LEAST_RUN_BYTES / self._weight_bytes if self._tokens <= FEW_ROWS else 0
+        space["z"] = [depth for depth in space["z"] if shortest <= depth <= 128]
+        if self._tokens <= min(space["x"]):
+            least = min(_WEIGHTS_OVER_X * self._tokens * self._x_bytes / self._weight_bytes, max(space["y"]))
+            space["y"] = [units for units in space["y"] if units >= min(least, self._matrix.units)]
+        return space
+
+    def _uses_wgmma(self, tokens: Each) -> Each:
+        return (tokens > FEW_ROWS) & (90 <= self.device.sm < 120)
 
     def geometry(self, tile: Tiles) -> Geometry:
         """Its shared memory and registers are upper estimates. The launch takes the compiler's."""
         units, tokens, depth, threads = tile["y"], tile["x"], tile["z"], 32 * tile["warps"]
         staged = tile["stages"] * depth * (units // self._matrix.format.code.per_byte + tokens * self._x_bytes)
         shared = np.maximum(staged + units * depth // 4, np.minimum(4 * units * tokens, 2**16)) + 1024
-        operands = (units * (not self._is_fp8) + 2 * tokens * (self.device.sm < 90)) * depth // (2 * threads)
-        registers = units * tokens // threads * (1 + self._is_fp8) + 3 * operands // 2 + 40
+        unpacked = units * depth // (2 * threads) * (not self._is_fp8)
+        # With mma.sync a warp holds its rows too, and weights that other warps also hold.
+        of_rows = np.minimum(tokens, _WARP_TOKENS) * depth * self._x_bytes // 128
+        operands = np.where(
+            self._uses_wgmma(tokens), unpacked + 16, unpacked * ceil_div(tokens, _WARP_TOKENS) + of_rows
+        )
+        registers = units * tokens // threads * (1 + self._is_fp8) + operands + 48
         return Geometry(units, tokens, units, tokens, depth, threads, tile["stages"], shared, registers)
 
     def limits(self, tile: Tiles) -> Iterator[tuple[Each, str]]:
@@ -107,11 +115,12 @@ class TritonQuantised(TritonKernel, TiledProduct):
 
     def step_cost(self, shape: Geometry) -> Each:
         units, tokens = shape.block_rows, shape.block_columns
-        is_narrow = units < _WGMMA_UNITS * shape.threads // 32  # so that several warps unpack the same weights
-        each_weight = _STAGING * self._weight_bytes + _UNPACKING * (not self._is_fp8) * (1 + is_narrow)
+        is_narrow = units < _WARP_UNITS * shape.threads // 32
+        unpackings = np.where(self._uses_wgmma(tokens), 1 + is_narrow, ceil_div(tokens, _WARP_TOKENS))  # of one weight
+        each_weight = _STAGING * self._weight_bytes + _UNPACKING * unpackings * (not self._is_fp8)
         staging = each_weight * units + _STAGING * self._x_bytes * np.minimum(tokens, self._tokens)
-        waits = 2 / shape.stages**2 + 2 / (shape.step * self._weight_bytes)
-        return (np.where(is_narrow, 1.6, 1) + staging / (units * tokens)) * (1 + waits)
+        besides = (staging + _LOOPING * shape.threads / shape.step) / (units * tokens)
+        return (np.where(is_narrow, 1.6, 1) + besides) * (1 + 2 / shape.stages**2)
 
     def _quantised_places(self, splits: int) -> tuple[int, int, int]:
         """Where the workspace has the fp8 activations and their scales, and where it ends."""

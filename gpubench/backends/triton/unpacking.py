@@ -1,7 +1,8 @@
 """Loads tiles of quantised weights and unpacks them in registers, for any program that multiplies by them.
 
-The weights are the left operand of each product, since Hopper's tensor cores take only that one from registers. So a
-block's sums are [unit, row]. Scales lie as [group, unit], which makes a step's scales neighbours in memory.
+A block's sums are [unit, row], since wgmma takes only its left operand from registers. With few rows the weights are
+the right operand instead, which gets mma.sync on every GPU, and there each thread reads whole words of them. Scales
+lie as [group, unit], which makes a step's scales neighbours in memory.
 """
 
 import math
@@ -14,7 +15,8 @@ from gpubench.backends.triton.constants import Frozen
 from gpubench.ops import Case, Tensor
 from gpubench.ops.quantised import Quantised
 
-FP8_SM, FP8_MOST_STEP = 89, 128  # an fp8 sum has to move to float32 this often
+FP8_MOST_STEP = 128  # an fp8 sum has to move to float32 this often
+FEW_ROWS = 32  # of a block
 
 
 class _ScalesByGroup(Layout):
@@ -39,7 +41,9 @@ def unpacking(matrix: Quantised, step: int, block_units: int, is_aligned: bool =
     `is_aligned` says that every block starts at a multiple of its units. `reach` is where the last split of the
     features ends, if that is past the last step.
     """
-    chosen, span = matrix.format, math.gcd(matrix.group, step)
+    chosen = matrix.format
+    # With one scale a step, Triton would send the unpacked weights through shared memory on their way to wgmma.
+    span = math.gcd(matrix.group, step if chosen.quantises_activations else step // 2)
     return Frozen(
         code=chosen.code.name,
         per_byte=chosen.code.per_byte,
@@ -54,6 +58,7 @@ def unpacking(matrix: Quantised, step: int, block_units: int, is_aligned: bool =
         scale_pitch=-(-matrix.units // chosen.block_units),
         step=step,
         block_units=block_units,
+        few_rows=FEW_ROWS,
         span=span,  # of a step's features, that are sure to share a scale
         shares_a_scale=is_aligned and chosen.block_units % block_units == 0,  # all of a block's units do
         is_scaled_last=matrix.groups == 1,
@@ -84,17 +89,24 @@ def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decoded(stored: tl.tensor, DTYPE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
-    """The values of some codes. Four-bit ones are moved into a float's bits, since a GPU converts integers slowly."""
+    """The values of some codes. They are moved into a float's bits, since a GPU converts integers slowly."""
     is_half: tl.constexpr = DTYPE.is_fp16()
-    if CODE == "int4":  # under an exponent at which the last bit is worth 1
-        biased = _halves(_nibble_pairs(stored) | (0x64006400 if is_half else 0x43004300), DTYPE)
+    unit: tl.constexpr = 0x6400 if is_half else 0x4300  # 1,024 or 128, whose last bit is worth 1
+    if CODE == "int4":
+        biased = _halves(_nibble_pairs(stored) | unit * 0x10001, DTYPE)
         return biased - tl.full((), 1024 + 8 if is_half else 128 + 8, DTYPE)
     elif CODE == "e2m1":  # its sign goes to the sign, and the rest to the foot of the exponent
         pairs = _nibble_pairs(stored)
         bits = (pairs << 9) & 0x0E000E00 | (pairs << 12) & 0x80008000 if is_half else (pairs * 0x1040) & 0x81C081C0
         return _halves(bits, DTYPE) * tl.full((), 2.0**14 if is_half else 2.0**126, DTYPE)
-    else:
-        return stored.to(DTYPE)
+    else:  # int8 is its low seven bits, less its top one
+        low, top = tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b; prmt.b32 a, $4, $5, 0x4140; prmt.b32 b, $4, $5, 0x4342;
+            and.b32 $0, a, 0xff7fff7f; and.b32 $1, b, 0xff7fff7f;
+            and.b32 $2, a, 0xff80ff80; and.b32 $3, b, 0xff80ff80; }""",
+            "=r,=r,=r,=r,r,r", [stored, tl.full(stored.shape, unit >> 8, tl.int8)], (tl.int16, tl.int16), True, 4,
+        )  # fmt: skip
+        return low.to(DTYPE, bitcast=True) - top.to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -142,8 +154,6 @@ def unpacked(stored: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, Q: tl.co
     values = decoded(stored, DTYPE, Q.code)
     if Q.is_scaled_last:
         return values
-    elif Q.span == Q.step:
-        return values * _scale_values(scales, DTYPE, Q)
     else:
         spread = _scale_values(scales, DTYPE, Q)[:, :, None].broadcast_to(Q.block_units, Q.step // Q.span, Q.span)
         return values * spread.reshape(Q.block_units, Q.step)
@@ -154,7 +164,9 @@ def added(
     total: tl.tensor, stored: tl.tensor, scales: tl.tensor, x: tl.tensor, x_scales: tl.tensor, Q: tl.constexpr
 ) -> tl.tensor:
     """The sums after one more step. `x` is [feature, row], and for fp8 it is quantised and has a scale for each row."""
-    if not Q.is_fp8:
+    if not Q.is_fp8 and x.shape[1] <= Q.few_rows:
+        return tl.dot(x.T, unpacked(stored, scales, x.dtype, Q).T, total.T).T
+    elif not Q.is_fp8:
         return tl.dot(unpacked(stored, scales, x.dtype, Q), x, total)
     elif Q.is_scaled_last:
         return total + tl.dot(stored, x) * x_scales[None, :]
