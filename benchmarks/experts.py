@@ -21,6 +21,7 @@ from benchmarks.peer import open_beside_pytorch, tuned
 from gpubench.backends import kernel_for
 from gpubench.devices import Device, open_device
 from gpubench.measure.bench import Bench, Reference
+from gpubench.ops import Moe
 
 OVER_TRANSFORMERS, OF_PUBLISHED = 1.0, 0.9
 QWEN3_30B = "features=2048 units=768 experts=128 active=8"
@@ -96,8 +97,11 @@ def beside_published(device: Device, rows: list[dict[str, str]]) -> Iterator[Lin
         if result.status != "ok" or not result.median_ms:
             yield f"{layer_of(row)}: {result.status}: {result.reason}", False
             continue
-        speed = float(row["time_ms"]) / result.median_ms
-        yield f"{layer_of(row)}: {result.median_ms:.4f} ms, vLLM {row['time_ms']}; {speed:.2f}x", speed >= OF_PUBLISHED
+        op = Moe(**result.shape)
+        # vLLM's tokens are spread perfectly. Ours choose at random, and must not gain by leaving some experts unread.
+        even_ms = result.median_ms * min(op.experts, op.pairs) / op.chosen
+        speed, times = float(row["time_ms"]) / even_ms, f"{result.median_ms:.4f} ms ({even_ms:.4f} if spread perfectly)"
+        yield f"{layer_of(row)}: {times}, vLLM {row['time_ms']}; {speed:.2f}x", speed >= OF_PUBLISHED
 
 
 def main() -> int:

@@ -21,6 +21,8 @@ def excuse(backend, case, device):
         "a large head needs more shared memory": op.name == "attention"
         and op.head_size > SMALL_HEAD
         and device.shared_bytes_per_block < ROOMY_BYTES,
+        "only triton has moe": op.name == "moe" and backend != "triton",
+        "fp8 weights need a later GPU": op.name == "moe" and op.quantises_activations and device.sm < 89,
     } | {
         "numba": {
             "numba has only float32, and no attention": dtype != "float32" or op.name == "attention",

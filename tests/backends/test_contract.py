@@ -19,7 +19,7 @@ def test_a_backend_declines_only_what_it_is_excused(backend, library, sm):
     pytest.importorskip(library)
     shared = {"shared_bytes_per_block": SHARED_BYTES[sm], "shared_bytes_per_unit": SHARED_BYTES[sm] + 1024}
     device = DeviceInfo(kind="cuda", name="any", architecture=f"sm_{sm}", units=8, threads_per_unit=1024, **shared)
-    has_it = ("conv", "dense", "matmul", "attention", "cache_write") if backend == "triton" else None
+    has_it = ("conv", "dense", "matmul", "attention", "cache_write", "moe") if backend == "triton" else None
     ops = [op for op in (AWKWARD | WORKLOADS).values() if op.name in (has_it or [op.name])]
     required = [
         case for op in ops for dtype in PLAIN_DTYPES for case in cases(op, dtype) if not excuse(backend, case, device)

@@ -17,7 +17,7 @@ from gpubench.devices import DeviceInfo
 from gpubench.ops import Activation, Case, ConvTranspose
 from gpubench.ops.activation import FUNCTIONS
 
-_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+FUNCTION_OF: dict[str, Callable[[Any], Any]] = {
     name: partial(functional.gelu, approximate="tanh") if name == "gelu_tanh" else getattr(functional, name)
     for name in FUNCTIONS
 }
@@ -25,7 +25,7 @@ _FUNCTIONS: dict[str, Callable[[Any], Any]] = {
 
 def _gated(x: Any, function: str) -> Any:
     first, second = x.chunk(2, 1 if x.ndim == 4 else -1)
-    return _FUNCTIONS[function](first) * second
+    return FUNCTION_OF[function](first) * second
 
 
 def _batch_norm(
@@ -114,7 +114,7 @@ def _kernel(base: type[FunctionKernel], formula: Callable[..., Any]) -> type[Ker
     return type(base.__name__, (base,), {"function": staticmethod(formula), "__module__": __name__})
 
 
-_GATED, _UNGATED = _kernel(_FusableLayer, _gated), _kernel(FunctionKernel, lambda x, function: _FUNCTIONS[function](x))
+_GATED, _UNGATED = _kernel(_FusableLayer, _gated), _kernel(FunctionKernel, lambda x, function: FUNCTION_OF[function](x))
 
 
 def _activation(case: Case, device: DeviceInfo) -> Kernel:

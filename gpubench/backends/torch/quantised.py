@@ -46,7 +46,7 @@ def _dequantised(stored: Any, table: Any, scales: Any, group: int, dtype: Any) -
     return values.view(len(values), -1, group).mul_(scales[..., None]).view(values.shape)
 
 
-def _to_fp8(x: Any, group: int) -> tuple[Any, Any]:
+def to_fp8(x: Any, group: int) -> tuple[Any, Any]:
     """Rows in e4m3, and their scales as [rows, groups]."""
     features = x.shape[1]
     groups = (functional.pad(x, (0, -features % group)) if features % group else x).float().view(len(x), -1, group)
@@ -109,14 +109,16 @@ class TorchQuantised(Fusable):
         dequantised = min(self._units_at_once, self.matrix.units) * self.matrix.features
         return super().hidden_bytes() + 12 * dequantised + 12 * self.op.rows * self.matrix.features
 
-    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
-        x, bias = tensors["x"].flatten(0, -2), tensors.get("b")
+    def product(self, tile: Tile, tensors: Tensors) -> Product:
+        """That with the tensors' weights, of any number of rows like their `x`."""
         if not tile.get("packed"):
-            product = self._unfused(tile, tensors)
-        elif self.matrix.format.quantises_activations:
-            product = self._scaled(tile, tensors)
-        else:
-            product = (_int8_product if self.matrix.format.code == INT8 else _int4_product)(self.matrix, tensors)
+            return self._unfused(tile, tensors)
+        if self.matrix.format.quantises_activations:
+            return self._scaled(tile, tensors)
+        return (_int8_product if self.matrix.format.code == INT8 else _int4_product)(self.matrix, tensors)
+
+    def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
+        x, bias, product = tensors["x"].flatten(0, -2), tensors.get("b"), self.product(tile, tensors)
 
         def forward() -> tuple[Any, ...]:
             y = product(x) if bias is None else product(x).add_(bias)
@@ -128,11 +130,11 @@ class TorchQuantised(Fusable):
         return result.view(self.case.outputs[name].shape)
 
     def _scaled(self, tile: Tile, tensors: Tensors) -> Product:
-        matrix, to_fp8, w, scales = self.matrix, self.form(tile, _to_fp8), tensors["w"].t(), tensors["w_scale"]
+        matrix, rounded, w, scales = self.matrix, self.form(tile, to_fp8), tensors["w"].t(), tensors["w_scale"]
         if matrix.format.name == "fp8":
 
             def by_rows(x: Any) -> Any:
-                quantised, x_scales = to_fp8(x, matrix.group)
+                quantised, x_scales = rounded(x, matrix.group)
                 return torch._scaled_mm(quantised, w, x_scales, scales.view(1, -1), out_dtype=x.dtype)
 
             return by_rows
@@ -140,17 +142,17 @@ class TorchQuantised(Fusable):
         scales = functional.pad(scales, (0, -matrix.groups % 4))[:, : matrix.groups].t()
 
         def by_blocks(x: Any) -> Any:
-            quantised, x_scales = to_fp8(functional.pad(x, (0, 0, 0, -len(x) % 4)) if len(x) % 4 else x, matrix.group)
+            quantised, x_scales = rounded(functional.pad(x, (0, 0, 0, -len(x) % 4)) if len(x) % 4 else x, matrix.group)
             return torch._scaled_mm(quantised, w, x_scales.t().contiguous().t(), scales, out_dtype=x.dtype)[: len(x)]
 
         return by_blocks
 
     def _unfused(self, tile: Tile, tensors: Tensors) -> Product:
-        matrix, chosen, w, y = self.matrix, self.matrix.format, tensors["w"], tensors["y"].flatten(0, -2)
-        dequantised, to_fp8 = self.form(tile, _dequantised), self.form(tile, _to_fp8)
+        matrix, chosen, w = self.matrix, self.matrix.format, tensors["w"]
+        dequantised, rounded = self.form(tile, _dequantised), self.form(tile, to_fp8)
         is_converted = chosen.code == INT8 or (chosen.code == E4M3 and self.device.kind == "cuda")
-        table = None if is_converted else _table(chosen.code, y.dtype, y.device)
-        scale_table = chosen.scale_code and _table(chosen.scale_code, torch.float32, y.device)
+        table = None if is_converted else _table(chosen.code, tensors["x"].dtype, w.device)
+        scale_table = chosen.scale_code and _table(chosen.scale_code, torch.float32, w.device)
 
         def scales_of(units: slice) -> Any:
             if chosen.block_units > 1:
@@ -161,8 +163,9 @@ class TorchQuantised(Fusable):
 
         def product(x: Any) -> Any:
             if chosen.quantises_activations:
-                quantised, x_scales = to_fp8(x, matrix.group)
+                quantised, x_scales = rounded(x, matrix.group)
                 x = _dequantised(quantised, None, x_scales, matrix.group, x.dtype)
+            y = x.new_empty(len(x), matrix.units)
             for units in spans(matrix.units, self._units_at_once):
                 weights = dequantised(w[units], table, scales_of(units), matrix.group, x.dtype)
                 torch.mm(x, weights.t(), out=y[:, units])

@@ -66,14 +66,13 @@ class TritonMoe(TritonKernel):
 
     def unsupported(self) -> str | None:
         op = self._op
-        if op.weights and self.case.dtype in ("float32", "tf32"):
-            return f"{op.weights} weights take 16-bit activations on a GPU; add --dtype bfloat16"
+        if op.weights and (beyond := FORMATS[op.weights].beyond(self.device.sm, self.case.dtype)):
+            return beyond
         if self.case.dtype == "float32":
             return "this backend multiplies on tensor cores, which have no float32; add --dtype bfloat16"
         if self._is_fp8 and op.pairs * op.units > MAX_ELEMENTS:
             return "the hidden values are more than 32-bit offsets reach; use a smaller batch"
-        beyond = FORMATS[op.weights].beyond(self.device.sm, self.case.dtype) if op.weights else None
-        return beyond or super().unsupported()
+        return super().unsupported()
 
     def space(self) -> dict[str, list[int]]:
         op, least = self._op, 32 if self._op.weights else 16
