@@ -131,6 +131,54 @@ def test_a_users_triton_kernel_is_declined_where_the_driver_cannot_load_it(gpu, 
         backends()["triton"].adapt(lambda buffers: print, {})
 
 
+def _latent(heads, **fields):
+    return Attention(
+        input=sequences(1, heads * 576), heads=heads, kv_heads=1, value_size=512, shared_values=True, **fields
+    )
+
+
+# Every one has its keys split, which leaves some splits with no key that a row sees.
+SPLIT_CACHES = {
+    "a latent cache at its real width": (_latent(64, batch=1, keys=270, page=64), {"x": 64, "y": 32, "warps": 8}),
+    "values that are all of the keys": (
+        Attention(input=sequences(1, 80), batch=1, heads=2, keys=270, page=1, shared_values=True, softcap=1.5),
+        {"y": 32},
+    ),
+    "a window on ragged pages": (
+        Attention(
+            input=sequences(3, 64),
+            batch=2,
+            heads=4,
+            kv_heads=1,
+            key_lengths=[3, 500],
+            page=32,
+            window=290,
+            causal=True,
+            sinks=True,
+        ),
+        {"y": 16},
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [some("window" in name, name) for name in SPLIT_CACHES])
+def test_split_keys_are_right_on_a_cache(gpu, name):
+    op, given = SPLIT_CACHES[name]
+    kernel = required_kernel("triton", Case(op, "forward", "bfloat16"), gpu.info)
+    tile = kernel.default_tile(given | {"waves": 4})
+    assert kernel.splits(tile) > 1
+    assert_right(gpu, kernel, tile)
+
+
+@pytest.mark.gpu
+def test_it_fills_in_unasked_for_what_the_default_backends_lack(workdir):
+    from gpubench.runner.api import verify
+
+    layer = "attention batch=1 steps=1 features=32 heads=2 keys=20 page=4 dtype=float16"
+    assert [(case.backend, case.status) for case in verify(layer).cases] == [("triton", "ok")]
+
+
 def test_a_tile_that_overflows_tensor_memory_is_impossible_and_does_not_compile():
     case = Case(Attention(input=sequences(8192, 4096), batch=1, heads=16, causal=True), "gradient", "bfloat16")
     blackwell, tile = kernel_for("triton", case, device(100)), {"x": 128, "y": 32, "warps": 8, "stages": 2}
