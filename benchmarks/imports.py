@@ -23,12 +23,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.architectures import BATCH, FAMILIES, counted_work, tiny_config
 from gpubench.errors import InputError
 from gpubench.importers import read_source
+from gpubench.importers.hugging_face.engine import SCANS
 from gpubench.importers.saving import as_suite
 from gpubench.ops import Attention
 from gpubench.suite import Suite, expand
 
 MOST_APART, MOST_S, MOST_BYTES = 0.01, 20, 2e9
 LEAST_IN_LAYERS, LEAST_COVERED = 0.99, 32 / 40
+LEAST_OF_A_CONFIG = 0.995  # in layers, unless it has one of the `SCANS`
 ANSWERED_STEPS = 16
 
 
@@ -64,10 +66,12 @@ def configs(data: Path) -> bool:
         verdict = "exact" if suite.parameters == parameters else f"NOT {parameters:,}"
         print(
             f"{name}: {suite.parameters:,} parameters, {verdict}; {ratio:.4f} of the FLOPs, "
-            f"{in_layers / (in_layers + left_out):.1%} of them in layers",
+            f"{in_layers / (in_layers + left_out):.2%} of them in layers",
             flush=True,
         )
         is_met &= suite.parameters == parameters and abs(ratio - 1) <= MOST_APART
+        has_a_scan = any(one.what in SCANS for one in suite.omissions)
+        is_met &= has_a_scan or in_layers >= LEAST_OF_A_CONFIG * (in_layers + left_out)
         is_met &= not any(one.is_unknown for one in suite.omissions)
     return is_met
 

@@ -46,12 +46,12 @@ def _join(nodes: Sequence[Node], products: list[int], experts: int, batch: int, 
         return
     has_bias = any(one.weight and one.weight.shape == (experts, features) for node in members for one in node.inputs)
     fields = as_rows((tokens, features), batch, has_steps=True) | {"experts": experts, "active": active, "units": units}
-    fields |= {"function": _function(members, found), "gated": matrices == 3, "bias": has_bias}
+    fields |= {"function": function_of(members, found), "gated": matrices == 3, "bias": has_bias}
     down.share = Fraction(tokens * active, rows)
     down.become(validate(Moe, fields), [*members, *(_spreading(members, rows * features) if down.share < 1 else ())])
 
 
-def _function(members: Sequence[Node], found: Found) -> str:
+def function_of(members: Sequence[Node], found: Found) -> str:
     """The experts' activation. For one that the op lacks, the nearest: it is a sliver of their work."""
     kinds = {node.kind for node in members}
     spelt_out = (name for kind, name in _SPELT_WITH.items() if kind in kinds)

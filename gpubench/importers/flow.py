@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from gpubench.importers.graph import FREE, Node, Value
-from gpubench.ops import Dense, Moe
+from gpubench.ops import Dense, Moe, Norm
 
 
 def has_a_matrix(node: Node) -> bool:
@@ -41,10 +41,14 @@ class Flow:
         return _reached(self.readers[node], lambda one: () if has_a_matrix(one) else self.readers[one])
 
     def routers(self) -> list[Node]:
-        """The dense layers from whose scores a few are chosen."""
+        """The dense layers from whose scores a few are chosen, or that give experts a score each."""
         choices = [node for node in self.nodes if node.kind == "topk"]
-        nearest = (next(filter(has_a_matrix, self.upstream(choice)), None) for choice in choices)
-        return list(dict.fromkeys(node for node in nearest if node and isinstance(node.op, Dense)))
+        found = [next(filter(has_a_matrix, self.upstream(choice)), None) for choice in choices]
+        for node in self.nodes:
+            if isinstance(op := node.op, Moe) and op.experts != op.features:
+                before = self.upstream(node, lambda one: has_a_matrix(one) or isinstance(one.op, Norm))
+                found += [one for one in before if isinstance(one.op, Dense) and one.op.units == op.experts]
+        return list(dict.fromkeys(node for node in found if node and isinstance(node.op, Dense)))
 
 
 def _works(node: Node) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpubench.importers.attention import join_fused, join_spelt_out
 from gpubench.importers.found import Found
-from gpubench.importers.graph import Node, Value, as_any, as_rows
+from gpubench.importers.graph import Node, Value, as_any, as_rows, moves_before
 from gpubench.importers.probing import formulas
 from gpubench.ops import OPS, Activation, Add, BatchNorm, Dense, Multiply, Norm, Op, Rotary, Softmax
 from gpubench.ops.shaped import with_features
@@ -34,6 +34,8 @@ def fuse(nodes: Sequence[Node], batch: int, found: Found) -> None:
                 _rotary(node)
             elif node.kind == "cat":
                 _rotary_by_halves(node)
+            elif node.label == "view_as_real":
+                _rotary_of_complex(node)
     for name, source, last, parts in formulas(list(live())):
         with suppress(ValueError):
             last.become(_formula(name, last.output, parts, batch), parts)
@@ -72,16 +74,33 @@ def _turning(turned: Value, table: Value) -> Op:
     return validate(Rotary, as_rows((batch, steps, heads * turned.shape[-1]), batch) | {"heads": heads})
 
 
+def _joined(value: Value) -> list[Node]:
+    """The concatenation that gives it, or the stack of pairs that it is a view of."""
+    pairs = [view.inputs[0].producer for view in _made_by(value, "view")]
+    return _made_by(value, "cat") + [node for node in pairs if node and node.label == "stack"]
+
+
 def _rotary(total: Node) -> None:
-    """x cos + cat(-second half, first half) sin."""
+    """x cos + cat(-second half, first half) sin, or the same with neighbours as pairs."""
     products = [node for one in total.inputs for node in _made_by(one, "mul")]
     for product in products if len(products) == 2 else ():
-        turned, table = sorted(product.inputs, key=lambda one: not _made_by(one, "cat"))
-        for join in _made_by(turned, "cat"):
+        turned, table = sorted(product.inputs, key=lambda one: not _joined(one))
+        for join in _joined(turned):
             halves = [node for one in join.inputs for node in _made_by(one, "copy", "neg")]
             if negated := [node for node in halves if node.kind == "neg"]:
                 slices = [*halves, *_made_by(negated[0].inputs[0], "copy")]
                 total.become(_turning(turned, table), [*products, join, *slices])
+
+
+def _rotary_of_complex(real: Node) -> None:
+    """Pairs of features as complex numbers, times a table of turns."""
+    for product in _made_by(real.inputs[0], "mul"):
+        for pairs, table in (product.inputs, product.inputs[::-1]):
+            if pairs.producer and pairs.producer.label == "view_as_complex" and not table.is_data:
+                op = _turning(*(Value(one.shape and (*one.shape[:-1], 2 * one.shape[-1])) for one in (pairs, table)))
+                casts = [node for node in moves_before(pairs) if node.kind == "copy"]
+                real.become(op, [product, *casts])
+                real.dtype = casts[-1].inputs[0].dtype if casts else None
 
 
 def _rotary_by_halves(join: Node) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpubench.importers.flow import Flow, has_a_matrix
 from gpubench.importers.graph import Node
 from gpubench.llm.naming import down_projection
-from gpubench.llm.parts import Part
+from gpubench.llm.parts import Cut, Part
 from gpubench.llm.splitting import Stretch, is_whole
 from gpubench.ops import Add, LayerNorm, RmsNorm, Rotary
 
@@ -43,19 +43,21 @@ def _fuse_projections(flow: Flow, parts: dict[Node, Part], stretches: list[Stret
     def likeness(node: Node) -> Hashable:
         part, op = parts[node], vars(parts[node].op)
         stored = part.is_quantisable, part.is_quantised, part.tied
-        return owners[node], tuple(flow.sources[node]), op["input"], op["relu"], is_whole(part.cuts), stored
+        return owners[node], tuple(flow.sources[node]), op["input"], op["relu"], stored
 
     for family in _families((likeness(node), node) for node in flow.nodes if node in owners):
         ops, name = [vars(parts[node].op) for node in family], _joint_name([parts[node].name for node in family])
+        for node, op in zip(family, ops, strict=True):  # a down-projection is repeated, as one head of keys is
+            parts[node] = replace(parts[node], cuts=parts[node].cuts or (Cut("heads of keys", 1, op["units"]),))
         _join(parts, family, name, units=sum(op["units"] for op in ops), bias=any(op["bias"] for op in ops))
         if is_whole(parts[family[0]].cuts):
             parts[family[0]] = replace(parts[family[0]], cuts=())
 
 
 def _joint_name(names: list[str]) -> str:
-    if {*names} <= {"q", "kv", "qkv"}:
-        return "kv" if {*names} == {"kv"} else "qkv"
-    return "latent_down" if names[0].endswith("_down") else names[0]
+    if len({*names}) == 1:
+        return names[0]
+    return "latent_down" if all(name.endswith("_down") for name in names) else "qkv"
 
 
 def _fuse_rotaries(parts: dict[Node, Part], stretches: list[Stretch]) -> None:

@@ -10,6 +10,8 @@ def names_in(flow: Flow, stretches: list[Stretch], head: Node, routers: list[Nod
     """A node that is not among them is called as its op is."""
     names = {node: "norm" for node in flow.nodes if isinstance(node.op, Norm)}
     names |= {node: "experts" for node in flow.nodes if isinstance(node.op, Moe)}
+    names |= {node: "gate" for node in flow.nodes if isinstance(node.op, Dense) and node.op.units == 1}
+    names |= {node: f"head_{node.op.name}" for node in flow.downstream(head) if node.op}
     for router in routers:
         after = flow.downstream(router)
         names |= {node: f"router_{node.op.name}" if node.op else "routing" for node in after if not has_a_matrix(node)}
@@ -53,7 +55,8 @@ def down_projection(flow: Flow, node: Node) -> Node | None:
 def _of_hidden_units(flow: Flow, stretch: Stretch) -> dict[Node, str]:
     firsts = [node for node in stretch.cuts if has_a_matrix(node)]
     if any(node.gap and node.gap.is_product for node in stretch.cuts):
-        return dict.fromkeys(firsts, "scan_in") | {stretch.last: "scan_out"}
+        names = {node: f"scan_{node.op.name}" for node in stretch.cuts if node.op}
+        return names | dict.fromkeys(firsts, "scan_in") | {stretch.last: "scan_out"}
     beside = (other for node in firsts for source in flow.sources[node] for other in flow.readers[source])
     kind = "shared_" if any(isinstance(other.op, Moe) for other in beside) else ""
     activations = {node: node.op for node in stretch.cuts if isinstance(node.op, Activation)}

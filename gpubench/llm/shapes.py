@@ -30,10 +30,6 @@ class Shapes(msgspec.Struct, frozen=True, kw_only=True):
     prefill: list[Part]
     decode: list[Part]
 
-    @property
-    def keys(self) -> int:
-        return _keys_half_way(self.prompt, self.generate)
-
 
 def _keys_half_way(prompt: int, generate: int) -> int:
     """Those that a new token sees, its own included."""
@@ -60,7 +56,7 @@ def load_shapes(source: str, prompt: int, generate: int) -> Shapes:
 
 def traced_shapes(path: Path, prompt: int, generate: int) -> Shapes:
     """The model is built once, and each of its two steps is traced once, for one sequence."""
-    steps = Step("prefill", 1, prompt, True, True), Step("decode", 1, _keys_half_way(prompt, generate))
+    steps = Step("prefill", 1, prompt, True, True), Step("decode", 1, _keys_half_way(prompt, generate), True)
     with blaming(str(path)):
         scheme, published = _published(path)
         prefill, decode = read_config(path, steps)

@@ -6,8 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpubench.llm.parts import Cut, Part
-from gpubench.ops import Attention, CacheWrite, Conv, Dense, Embedding, Matmul, Moe, Op, Rotary
-from gpubench.ops.collectives import Collective
+from gpubench.llm.splitting import is_whole
+from gpubench.ops import Attention, CacheWrite, Conv, Dense, Embedding, Matmul, Moe, Norm, Op, Rotary, Sequences
+from gpubench.ops.collectives import FEWEST_RANKS, AllReduce, Collective
 from gpubench.ops.shaped import Shaped, with_features
 from gpubench.suite.schema import validate
 
@@ -18,7 +19,15 @@ def shard(parts: list[Part], gpus: int, tokens: int) -> list[Part]:
         return [part for part in parts if not isinstance(part.op, Collective)]
     for cut in sorted({cut for part in parts for cut in part.cuts}, key=lambda cut: (cut.what, cut.count)):
         _pieces(cut, gpus)
-    return [_share_of(part, gpus, tokens) for part in parts]
+    return [_share_of(one, gpus, tokens) for part in parts for one in (part, *_exchange_in(part, tokens))]
+
+
+def _exchange_in(part: Part, tokens: int) -> list[Part]:
+    """A norm over all the heads at once needs each token's sum of squares from the other devices."""
+    if not (isinstance(part.op, Norm) and not is_whole(part.cuts) and part.op.input.shape[0] == tokens):
+        return []
+    sums = AllReduce(batch=1, input=Sequences(steps=tokens, features=1), ranks=FEWEST_RANKS)
+    return [Part(name=f"{part.name}_all_reduce", op=sums, repeat=part.repeat)]
 
 
 def _pieces(cut: Cut, gpus: int) -> int:

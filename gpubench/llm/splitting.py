@@ -40,7 +40,11 @@ def stretches_in(flow: Flow, tokens: int, spared: set[Node]) -> list[Stretch]:
             if spared.isdisjoint(inside) and not any(isinstance(one.op, Moe) for one in inside):
                 found.append(_stretch(flow, node, inside, tokens))
                 taken.update(inside)
-    return _closed(flow, [one for one in reversed(found) if not all(map(has_a_matrix, one.cuts))])
+    return _closed(flow, [one for one in reversed(found) if not all(map(_is_linear, one.cuts))])
+
+
+def _is_linear(node: Node) -> bool:
+    return isinstance(node.op, Dense) and not node.op.relu
 
 
 def _cut(attention: Node | None, units: int, width: int) -> Cut:
@@ -83,7 +87,8 @@ def _closed(flow: Flow, stretches: list[Stretch]) -> list[Stretch]:
     """Without those of which something needs the whole of a tensor that would be divided."""
     while True:
         divided = {node for one in stretches for node, cuts in one.cuts.items() if not is_whole(cuts)}
-        takers = {node for node in divided if not has_a_matrix(node)} | {one.last for one in stretches}
+        takers = {node for one in stretches for node in one.cuts if not has_a_matrix(node)}
+        takers.update(one.last for one in stretches)
         closed = [
             one
             for one in stretches

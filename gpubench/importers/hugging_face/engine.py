@@ -10,7 +10,7 @@ from gpubench.ops import CacheWrite
 from gpubench.suite.schema import validate
 
 # By how their classes' names end.
-_SCANS = {
+SCANS = {
     "linear attention": re.compile(r"(DeltaNet|(Delta|Linear|Lightning|RwkvSelf)Attention)$"),
     "a state-space scan": re.compile(r"(Mixer|MambaLayer|Rglru)$"),
 }
@@ -22,7 +22,7 @@ def join_scans(nodes: Sequence[Node], model: Any) -> None:
     Its size is that of its matrix products, as PyTorch counts them, or of its arithmetic if it has none.
     """
     for name, module in model.named_modules():
-        for what in (what for what, ending in _SCANS.items() if ending.search(type(module).__name__)):
+        for what in (what for what, ending in SCANS.items() if ending.search(type(module).__name__)):
             own = [node for node in nodes if node.name == name and node.kind != "layer" and not node.is_absorbed]
             # One with a softmax is plain attention, and one that calls a custom operator stays unknown.
             if own and not any(node.kind == "softmax" or "::" in node.label for node in own):

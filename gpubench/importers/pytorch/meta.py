@@ -2,6 +2,7 @@
 
 A model still needs some values: it branches on positions, and builds its masks from them. So each tensor that depends
 on no weight and no random number keeps a recipe, which is worked out on the CPU when its values are asked for.
+The one exception is a router's choices, which are made up so that a loop over experts can run.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gpubench.importers.masks import Mask
 from gpubench.importers.pytorch.calls import Call, memory_of, name_of, tensors_among
 from gpubench.importers.pytorch.masks import MOST_META_SLABS, mask_of
-from gpubench.importers.pytorch.recipes import MOST_ELEMENTS, Evaluator, Recipe, with_each
+from gpubench.importers.pytorch.recipes import MOST_ELEMENTS, Evaluator, Recipe, even_choices, with_each
 
 _MASKING = ("add", "sub", "where", "masked_fill", "maximum")  # which hide a score whatever its value
 _OVERWRITING = ("fill", "zero", "copy")
@@ -36,10 +37,14 @@ class MetaDevice:
         with _Literals(), self._mode:
             yield
 
+    @property
+    def has_guessed(self) -> bool:
+        return self._mode.has_guessed
+
     def mask_reader(self, tensor: Any) -> Callable[[tuple[int, ...]], Mask | None] | None:
         """For the tensor as it is now. Equal masks have one recipe, so a model's blocks share one reading."""
         recipe = self._mode.recipe_of(tensor)
-        return partial(self._mask, recipe) if recipe else None
+        return partial(self._mask, recipe) if recipe and not recipe.is_guess else None
 
     def _mask(self, recipe: Recipe, plane: tuple[int, ...]) -> Mask | None:
         if (recipe, plane) not in self._masks:
@@ -66,6 +71,7 @@ class _Literals(TorchFunctionMode):
 class _Recipes(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
+        self.has_guessed = False
         self._held = WeakIdKeyDictionary()  # for a tensor: its recipe, and how often its memory had been written then
         self._writes = WeakIdKeyDictionary()
         self._distinct: dict[object, Recipe] = {}
@@ -117,6 +123,7 @@ class _Recipes(TorchDispatchMode):
 
         def values(tensor: Any) -> Any:
             recipe = self.recipe_of(tensor)
+            self.has_guessed |= bool(recipe and recipe.is_guess)
             return recipe and evaluator.whole(recipe)
 
         result = call.function(*with_each(call.args, torch.Tensor, values), **call.kwargs)
@@ -139,7 +146,12 @@ class _Recipes(TorchDispatchMode):
                 where = tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - base.storage_offset()
                 after = Recipe(before.shape, before.dtype, torch.as_strided_scatter, (before, made, *where))
                 after = replace(after, is_partial=before.is_partial or made.is_partial)
+                after = replace(after, is_guess=before.is_guess or made.is_guess)
                 self._held[base] = after, self._writes[memory_of(base)]
+        if call.name == "topk" and not recipe and call["dim"] in (-1, call["self"].ndim - 1):
+            shape, experts = tuple(outputs[1].shape), call["self"].shape[-1]
+            guess = Recipe(shape, torch.int64, even_choices, (shape, experts), is_guess=True)
+            self._held[outputs[1]] = self._once(guess), self._writes.get(memory_of(outputs[1]), 0)
 
     def _once(self, recipe: Recipe) -> Recipe:
         return self._distinct.setdefault(with_each(tuple(vars(recipe).values()), float, repr), recipe)
@@ -159,6 +171,7 @@ class _Recipes(TorchDispatchMode):
         args, kwargs = with_each((call.args, tuple(call.kwargs.items())), torch.Tensor, lambda one: recipes[id(one)])
         output, is_partial = call.outputs[0], is_masked or any(one and one.is_partial for one in recipes.values())
         recipe = Recipe(tuple(output.shape), output.dtype, function, args, kwargs, is_partial=is_partial)
+        recipe = replace(recipe, is_guess=any(one and one.is_guess for one in recipes.values()))
         return None if is_partial and not (output.is_floating_point() and recipe.keeps_rows) else recipe
 
 

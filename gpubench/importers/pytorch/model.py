@@ -10,7 +10,9 @@ from typing import Any
 from gpubench.backends.torch.modules import Model, load_model
 from gpubench.backends.torch.state import Snapshot
 from gpubench.errors import Refusal
+from gpubench.importers.expert_loops import join_expert_loops
 from gpubench.importers.experts import join_experts
+from gpubench.importers.flow import Flow, has_a_matrix
 from gpubench.importers.found import Found
 from gpubench.importers.fusion import fuse
 from gpubench.importers.graph import Node
@@ -19,7 +21,9 @@ from gpubench.importers.pytorch.meta import MetaDevice
 from gpubench.importers.pytorch.reconcile import passes_run, reconcile
 from gpubench.importers.pytorch.tracer import Trace, trace
 from gpubench.importers.tally import tally
-from gpubench.ops import Op
+from gpubench.ops import Moe, Op
+
+_NEEDS_VALUES = " (what it runs depends on values that the meta device lacks; build it on the CPU, in a function)"
 
 
 def read_module(source: str, trains: bool | None = None) -> Found:
@@ -50,9 +54,19 @@ def recognised(traced: Trace, parameters: Iterable[Any], skips_idle_experts: boo
     """Gives the nodes their ops. ValueError if those and the rest do not add up to the work that was traced."""
     found = Found(is_model=True, parameters=_count(parameters))
     join_experts(traced.nodes, traced.batch, skips_idle_experts, found)
+    join_expert_loops(traced.nodes, traced.batch, found)
     fuse(traced.nodes, traced.batch, found)
+    if traced.has_guessed:
+        _require_only_experts_guessed(Flow(traced.nodes))
     reconcile(traced)
     return found
+
+
+def _require_only_experts_guessed(flow: Flow) -> None:
+    """A moe's size does not depend on which experts were chosen. Anything else might."""
+    chosen = [one for node in flow.nodes if node.kind == "topk" for one in flow.downstream(node) if has_a_matrix(one)]
+    if not chosen or not all(isinstance(node.op, Moe) for node in chosen):
+        raise Refusal(f"it does more with a topk than choose experts{_NEEDS_VALUES}")
 
 
 def traced_passes(node: Node, op: Op) -> tuple[str, ...] | None:
@@ -71,7 +85,7 @@ def explaining(doing: str) -> Iterator[None]:
             raise ValueError(f"it calls {operator}, whose work cannot be traced; use plain operators there") from None
         cause = " ".join(str(error).split())[:400]
         if "meta tensor" in cause.lower() or "data-independent" in cause:
-            cause += " (what it runs depends on values that the meta device lacks; build it on the CPU, in a function)"
+            cause += _NEEDS_VALUES
         raise ValueError(f"{doing} raised {type(error).__name__}: {cause}") from None
 
 

@@ -23,6 +23,7 @@ class Recipe:
     kwargs: tuple[tuple[str, Any], ...] = ()
     place: int = 0  # among the function's results
     is_partial: bool = False  # zeros stand in somewhere, so it shows what a mask hides and nothing else
+    is_guess: bool = False  # it follows from choices of experts that were made up
 
     @property
     def keeps_rows(self) -> bool:
@@ -39,6 +40,11 @@ class Recipe:
 @cache
 def _is_pointwise(function: Any) -> bool:
     return torch.Tag.pointwise in function.tags or name_of(function) in ("_to_copy", "masked_fill", "where")
+
+
+def even_choices(shape: tuple[int, ...], experts: int) -> Any:
+    """In place of a topk's indices: each token takes the next few experts in turn."""
+    return torch.arange(math.prod(shape), device="cpu").view(shape) % experts
 
 
 def with_each(values: Any, kind: type, change: Callable[[Any], Any]) -> Any:

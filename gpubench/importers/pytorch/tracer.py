@@ -29,6 +29,7 @@ class Trace(NamedTuple):
     nodes: list[Node]
     batch: int
     counted: dict[str, int]  # the FLOPs of each operator's products over the whole step, by PyTorch's counter
+    has_guessed: bool  # what ran depended on choices that the meta device made up
 
 
 def trace(model: Model, meta: MetaDevice | None = None) -> Trace:
@@ -55,7 +56,8 @@ def trace(model: Model, meta: MetaDevice | None = None) -> Trace:
             _mark_silent_passes(recording.nodes)
     _drop_unread_views(recording.nodes)
     counts = counter.get_flop_counts().get("Global", {})
-    return Trace(recording.nodes, batch, {str(operator): flops for operator, flops in counts.items()})
+    counted = {str(operator): flops for operator, flops in counts.items()}
+    return Trace(recording.nodes, batch, counted, bool(meta and meta.has_guessed))
 
 
 class _Tracer(TorchDispatchMode):
