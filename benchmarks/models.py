@@ -81,7 +81,7 @@ def unet() -> Built:
 def covered(source: str) -> float:
     """The share of the operators' time, in the second of two traces."""
     model = load_model(source)
-    nodes, batch, _ = [trace(model) for _ in range(2)][-1]
+    nodes, batch, *_ = [trace(model) for _ in range(2)][-1]
     fuse(nodes, batch, Found())
     return sum(node.seconds for node in nodes if node.op or node.is_absorbed) / sum(node.seconds for node in nodes)
 

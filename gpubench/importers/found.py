@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpubench.importers.graph import Node
 from gpubench.ops import Case, Op
@@ -59,14 +59,13 @@ class Found:
         moved_bytes: int = 0,
         is_product: bool = False,
         is_backward: bool = False,
-        sizes: dict[str, Any] | None = None,
     ) -> None:
         """Something of the source that no layer stands for. A product with no FLOPs is one of unknown size."""
         self.left_out[f"{what} (backward)" if is_backward else what] += 1
         if flops or moved_bytes or is_product:
-            kind = what, is_product, is_product and not flops, is_backward, *(sizes or {}).items()
+            kind = what, is_product, is_product and not flops, is_backward
             held = self.omissions.get(kind) or Omission(
-                what=clean(what), count=0, products=is_product, backward=is_backward, sizes=sizes or {}
+                what=clean(what), count=0, products=is_product, backward=is_backward
             )
             more = {"count": held.count + 1, "flops": held.flops + flops, "bytes": held.bytes + moved_bytes}
             self.omissions[kind] = held.model_copy(update=more)

@@ -58,7 +58,6 @@ class Gap(NamedTuple):
     flops: int
     moved_bytes: int
     is_product: bool
-    fields: dict[str, Any] = {}  # noqa: RUF012 (its sizes, for the reader. It is never changed)
 
 
 @dataclass

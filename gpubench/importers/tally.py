@@ -2,12 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from gpubench.importers.found import Found
 from gpubench.importers.graph import FREE, Gap, Node, Weight, is_forward_only
 from gpubench.ops import Op
-from gpubench.ops.inputs import Input
 
 Passes = Callable[[Node, Op], tuple[str, ...] | None]  # those that a layer runs; None for its op's usual ones
 
@@ -23,8 +21,7 @@ def tally(nodes: Sequence[Node], found: Found, passes: Passes) -> None:
                 found.add(name, op, 1, passes(node, op), node.dtype or node.output.dtype or "float32", node in tied)
             found.places[node] = len(found.layers) - 1
         if gap := gap_of(node):
-            sizes = _sizes(gap.fields)
-            found.leave(gap.what, gap.flops, gap.moved_bytes, gap.is_product, node.is_in_backward, sizes)
+            found.leave(gap.what, gap.flops, gap.moved_bytes, gap.is_product, node.is_in_backward)
         if not node.op or is_forward_only(node.op):
             _leave_backward(node, found)
 
@@ -63,11 +60,3 @@ def _leave_backward(node: Node, found: Found) -> None:
         found.leave(what, 0, moved, is_product=True, is_backward=True)
     elif counted or moved:
         found.leave(what, round(counted * node.share), moved, is_product=counted > 0, is_backward=True)
-
-
-def _sizes(fields: dict[str, Any]) -> dict[str, Any]:
-    """A layer's fields on one level, without the batch, which --batch may yet change."""
-    sizes: dict[str, Any] = {}
-    for name, value in fields.items():
-        sizes |= value.model_dump(exclude_none=True) if isinstance(value, Input) else {name: value}
-    return {name: value for name, value in sizes.items() if value is not None and name != "batch"}

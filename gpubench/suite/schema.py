@@ -107,7 +107,6 @@ class Omission(Fields):
     parameters: _Amount = 0
     products: Switch = False  # it has matrix products, or if `flops` is 0, work of unknown size that may be some
     backward: Switch = False  # it is work of the backward pass, and not of the forward one
-    sizes: dict[str, bool | int | float | str] = Field(default_factory=dict)  # of each of them, for the reader
 
     @property
     def is_unknown(self) -> bool:
