@@ -7,7 +7,7 @@ from typing import Any
 
 from gpubench.backends.kernel import Buffers
 from gpubench.devices import DeviceInfo
-from gpubench.ops import PRECISIONS
+from gpubench.ops import PRECISIONS, Case
 
 # A plugin's `bind(buffers)`, which gives its `launch(stream)`.
 Binding = Callable[[Buffers], Callable[[Any], object]]
@@ -27,6 +27,7 @@ class Backend:
     joins_from_sm: int | None = None
     # On the earlier GPUs from this sm on, it is a reserve: it runs only the cases that no default backend has.
     fills_in_from_sm: int | None = None
+    fills_in_quantised: bool = False  # on a CPU it is a reserve too, but only for quantised weights
     # It has only the ops that span devices. It joins any run that has one, and says itself what it lacks for them.
     spans_devices: bool = False
     extra: str | None = None  # that installs it; by default the CUDA extra that suits the driver
@@ -44,7 +45,10 @@ class Backend:
     def is_installed(self) -> bool:
         return all(map(find_spec, self.packages))
 
-    def could_fill_in(self, device: DeviceInfo) -> bool:
+    def could_fill_in(self, device: DeviceInfo, case: Case | None = None) -> bool:
+        """Whether it is a reserve on the device: for this case, or without one for any."""
+        if device.kind == "cpu":
+            return self.fills_in_quantised and (case is None or case.op.weight_format is not None)
         return self.fills_in_from_sm is not None and device.kind == "cuda" and device.sm >= self.fills_in_from_sm
 
     def joins(self, device: DeviceInfo) -> bool:

@@ -36,6 +36,7 @@ def _slot(place: int, kernel: Kernel, name: str) -> tuple[int, str]:
 def can_link(kernel: Kernel) -> bool:
     """Whether it can read a neighbour's buffer, and be checked on what it found there."""
     is_plain = not (kernel.constant or kernel.recomputes_forward or kernel.case.updated or kernel.case.scales)
+    is_plain &= not kernel.case.op.weight_format  # a neighbour's output would not survive quantising
     return is_plain and kernel.buffer_layout == BATCH_LAST and kernel.rounding is Rounding.ONCE
 
 

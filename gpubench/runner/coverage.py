@@ -23,7 +23,8 @@ def covering(jobs: Jobs, worker: Worker, options: Options, warn: Callable[[str],
         return jobs
     covered = {job.case for job in runnable if not backends()[job.backend].is_baseline}
     gaps = {job.case: job for job in own if job.case not in covered}
-    reserves = [Job(case, name) for case in gaps for name in worker.hello().reserves]
+    device, idle = worker.hello().device, worker.hello().reserves
+    reserves = [Job(case, name) for case in gaps for name in idle if backends()[name].could_fill_in(device, case)]
     runnable |= _runnable(reserves, worker) or set()
     able = {job.case for job in runnable}
     _name_what_is_missing(gaps.keys() - able, worker, options, warn)
@@ -53,7 +54,7 @@ def _runnable(jobs: list[Job], worker: Worker) -> set[Job] | None:
 def _name_what_is_missing(cases: set[Case], worker: Worker, options: Options, warn: Callable[[str], None]) -> None:
     device = worker.hello().device
     for name, backend in backends().items():
-        count = sum(case.dtype in backend.dtypes for case in cases)
-        if count and not options.backends and backend.could_fill_in(device) and not backend.is_installed:
+        count = sum(case.dtype in backend.dtypes and backend.could_fill_in(device, case) for case in cases)
+        if count and not options.backends and not backend.is_installed:
             hint = install_hint(backend.extra or name)
             warn(f"No installed backend can run {counted(count, 'case')}. The {name} backend has more kernels: {hint}.")

@@ -46,7 +46,8 @@ def time_steps(context: Context, sampling: Sampling, each_backend: bool) -> None
     for total in every:
         first = firsts[total.step]
         has_all = len(total.cases) == len(first.cases) and (total.launched["status"] == "ok").all()
-        if not (total is first or total.backend == VENDOR or (each_backend and has_all)):
+        is_baseline = total.backend == VENDOR and VENDOR not in context.worker.hello().reserves
+        if not (total is first or is_baseline or (each_backend and has_all)):
             continue
         request = step_request(total, sampling)
         if len(total.cases) < len(first.cases):

@@ -6,7 +6,7 @@ import pytest
 
 from gpubench.backends.backend import Backend
 from gpubench.devices import DeviceInfo
-from gpubench.ops import Case, Matmul
+from gpubench.ops import Case, Dense, Matmul, Vector
 from gpubench.runner.coverage import covering
 from gpubench.runner.options import Options
 from gpubench.suite import Entry
@@ -43,6 +43,17 @@ def test_a_reserve_is_not_loaded_while_the_defaults_have_every_case():
 def test_the_baseline_does_not_keep_the_reserve_out_and_lists_what_it_skips():
     found, _ = chosen(["torch triton", "triton"], ("cupy", "torch"), backends=["torch"])
     assert found == ["torch triton", "torch triton"]
+
+
+def test_on_a_cpu_pytorch_fills_in_only_for_quantised_weights():
+    ops = [Dense(input=Vector(features=128), batch=1, units=1, weights=weights) for weights in ("int4", None)]
+    entries = [Entry(str(op.weights), Case(op, "forward", "bfloat16")) for op in ops]
+    worker = SimpleNamespace(
+        hello=lambda: Hello(DeviceInfo(kind="cpu", name="any"), {}, {}, ("torch",)),
+        ask=lambda request: [job for job in request.jobs if job.backend == "torch"],
+    )
+    kept = covering([(entry, Job(entry.case, "cpu")) for entry in entries], worker, Options(), pytest.fail)
+    assert [(entry.layer, job.backend) for entry, job in kept] == [("int4", "torch"), ("None", "cpu")]
 
 
 def test_a_backend_that_was_named_lists_what_it_skips():

@@ -2,4 +2,4 @@
 
 from gpubench.backends.backend import Backend
 
-BACKEND = Backend(("cuda", "cpu"), is_baseline=True, extra="torch", packages=("torch",))
+BACKEND = Backend(("cuda", "cpu"), is_baseline=True, fills_in_quantised=True, extra="torch", packages=("torch",))
