@@ -35,7 +35,7 @@ _ELEMENTS, _FLOPS = 300_000, 1e8
 _MOST_WORK = 8  # times that, for a case that cannot be cut enough
 _UNCHANGED = 1e-9  # of an output's largest element
 _UNBUNDLED = [
-    "attention batch=2 steps=1 features=1024 heads=8 kv_heads=2 key_lengths=4000,1111 page=16",
+    "attention batch=2 steps=1 features=1024 heads=8 kv_heads=2 key_lengths=2500,1111 page=16",
     "attention batch=1 steps=1 features=1024 heads=16 kv_heads=2 keys=2048 page=16 sinks=true",
     "attention batch=1 steps=1 features=9216 heads=16 kv_heads=1 keys=1024 page=64 value_size=512 shared_values=true",
     "attention batch=1 steps=512 features=192 heads=1 value_size=128 causal=true",

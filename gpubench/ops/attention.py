@@ -181,8 +181,8 @@ class Attention(KeyCache):
         # A score's sum need not cancel, so errors walk at its size.
         in_a_score = _SCORE_UNIT * 0.75 * math.sqrt(self.head_size)
         worst = ROUNDOFF * (128 + in_a_score + math.sqrt(self.terms(pass_)) + roundings) * (64 if inexact else 1)
-        # A library may round the scores too, and one that writes out a cap does so at each of its three steps.
-        times = (4 if self.softcap else 2) if inexact else 1
+        # A library may round the scores too. One that writes out a cap or sinks does so at each further step.
+        times = (4 if self.softcap or self.sinks else 2) if inexact else 1
         return Bounds(worst + precision.operand_roundoff * (1 if pass_ == "forward" else 3) * times)
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
@@ -269,7 +269,11 @@ class Attention(KeyCache):
             growth = 1 + self._largest_products(q, block.k) / _SCORE_UNIT
             shares = (block.shares + FLOAT16_LEAST_NORMAL) * np.minimum(growth, _MOST_GROWTH)
             if pass_ == "forward":
-                outputs["y"][block.queries] = shares @ np.abs(block.v)
+                values = np.abs(block.v)
+                outputs["y"][block.queries] = shares @ values
+                if self.sinks:  # what they take counts as an average key's, or a small share's rounding would be all
+                    taken = np.maximum(1 - block.shares.sum(1, keepdims=True), 0)
+                    outputs["y"][block.queries] += taken * values.mean(0)
                 outputs["lse"][block.queries] = growth[:, 0]
             else:
                 dy = inputs["dy"][block.queries]

@@ -1,5 +1,7 @@
 """PyTorch's forms of attention on a cache, and users' functions for what an inference engine runs."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gpubench.backends import kernel_for
@@ -145,6 +147,16 @@ FAULTS = {
 
 def test_a_function_that_rounds_every_step_passes_at_a_models_size(failure_of):
     assert failure_of(written_out(lambda **given: {}), DECODING) is None
+
+
+def test_transformers_own_sinks_pass_where_a_query_has_few_keys(failure_of):
+    attend = pytest.importorskip("transformers.models.gpt_oss.modeling_gpt_oss").eager_attention_forward
+
+    def eager(q, k, v, sinks):
+        module = SimpleNamespace(num_key_value_groups=8, sinks=sinks, training=False)
+        return attend(module, q, k, v, None, scaling=1 / 8)[0].transpose(1, 2)
+
+    assert failure_of(eager, Attention(input=sequences(1, 4096), batch=32, heads=64, kv_heads=8, sinks=True)) is None
 
 
 @pytest.mark.parametrize("fault", FAULTS)
