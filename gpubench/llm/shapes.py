@@ -42,13 +42,14 @@ def bundled_models() -> dict[str, Path]:
 
 def load_shapes(source: str, prompt: int, generate: int) -> Shapes:
     """From a bundled model's name, a config.json or its folder. Only a config needs the models extra."""
+    if prompt + generate >= 2**31:
+        raise InputError(f"--prompt and --generate: together they must be under 2^31, got {prompt + generate}")
     bundled = bundled_models()
     if os.path.isfile(path := file_of(Path(source))):  # noqa: PTH113 (Path raises on a name that is too long)
         return traced_shapes(path, prompt, generate)
     if source.lower() in bundled:
         stored = msgspec.json.decode(bundled[source.lower()].read_bytes(), type=Shapes, dec_hook=_decoded)
-        with blaming("--prompt"):
-            return _at_lengths(stored, prompt, generate)
+        return _at_lengths(stored, prompt, generate)
     if os.path.isdir(source):  # noqa: PTH112
         raise InputError(f"{source}: the folder has no config.json")
     raise InputError(f"{source}: there is no such file or bundled model; {suggest(Path(source).name, bundled)}")

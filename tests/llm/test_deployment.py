@@ -105,7 +105,9 @@ def test_a_window_that_hides_nothing_is_plain_attention():
     ]
 
 
-def test_an_unknown_model_gets_a_suggestion(tmp_path):
+def test_a_model_or_a_length_that_cannot_be_had_says_why(tmp_path):
+    with pytest.raises(InputError, match="--prompt and --generate: together"):
+        load_shapes("qwen3-8b", 2**30, 2**30)
     with pytest.raises(InputError, match="did you mean 'qwen3-8b'"):
         load_shapes("qwen3-8", 8, 8)
     with pytest.raises(InputError, match=r"has no config\.json"):
