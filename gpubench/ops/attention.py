@@ -122,8 +122,9 @@ class Attention(KeyCache):
 
     @property
     def cached_elements(self) -> int:
-        """What has to be kept from step to step, before rounding to pages."""
-        keys = sum(keys * sequences for keys, sequences in self._sequences_by_keys.items())
+        """What has to be kept from step to step, before rounding to pages. An engine drops keys behind a window."""
+        most = self.steps + self.reach[0]
+        keys = sum(min(keys, most) * sequences for keys, sequences in self._sequences_by_keys.items())
         return keys * self.token_elements if self.page or self.key_count > self.steps else 0
 
     def tensors(self) -> dict[str, Tensor]:

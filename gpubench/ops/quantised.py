@@ -100,7 +100,7 @@ def require_storable(weights: str | None, group: int | None, features: int, what
         group = group or DEFAULT_GROUP
         if features % group:
             fitting = math.gcd(features, group)
-            raise ValueError(f"group: {group} does not divide the {features} {what}; {fitting} and {features} do")
+            raise ValueError(f"group: {group} does not divide the {features} {what}, as {fitting} does")
         if group % chosen.code.per_byte:
             raise ValueError(f"group: int4 has two weights a byte, so a group must be even, got {group}")
     elif group not in (None, chosen.group):
