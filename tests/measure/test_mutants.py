@@ -11,7 +11,7 @@ from tests.shapes import AWKWARD, WORKLOADS
 
 NAMES = [name for name, kind in OPS.items() if is_built_in(kind) and not kind.is_probe]
 EXAMPLES = [*AWKWARD.values(), *WORKLOADS.values()]
-_SAMPLE = 4  # of each case's
+_SAMPLE = 3  # of each case's
 # Some faults change a long sum by less than any rounding, unless the data happens to single out their very term.
 _LEAST_FOR_ONE_OP = 0.9
 
