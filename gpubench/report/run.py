@@ -163,7 +163,9 @@ def _serving_page(run: Run, asked: Serving, table: pd.DataFrame, full: bool) -> 
     blocks += [*serving.where_time_goes(steps), *serving.notes(asked)]
     is_plain = not full and (table.loc[table["is_step"], "status"] == "ok").all()
     blocks += [] if is_plain else whole_steps(table, steps)
-    blocks += [*(_case_blocks(run, frame) if full else []), *_closing(table)]
+    # Many of a step's cases are tiny, which spoils nothing where the step is timed whole.
+    flags = table["flags"].map(lambda each: [flag for flag in each if full or flag != "near_floor"])
+    blocks += [*(_case_blocks(run, frame) if full else []), *_closing(table.assign(flags=flags))]
 
     def drawn() -> list[Chart]:
         by_layer = (charts.time_by_layer([(one.step, one.timed)]) for one in leading(steps) if len(one.timed))
