@@ -1,17 +1,18 @@
 """Every backend's mixture of experts, beyond what the shared tests run."""
 
-import json
+import runpy
 
 import pytest
 
 from gpubench.backends import kernel_for
+from gpubench.backends.registry import PLUGIN_KERNELS
 from gpubench.ops import Case, Moe, Vector
 from gpubench.ops.activation import FUNCTIONS
 from gpubench.ops.quantised import FORMATS
 from tests.backends.contract import required_kernel
 from tests.backends.test_compile import device
 from tests.conftest import ROOT, some
-from tests.shapes import WORKLOADS, assert_right, random_tile
+from tests.shapes import WORKLOADS, assert_right, random_tile, sequences
 
 
 def moe(features, units, batch, experts, active, **fields):
@@ -90,12 +91,14 @@ def test_the_report_says_what_pytorchs_time_is_of():
         assert kernel.hidden_bytes() < kernel.case.memory_bytes
 
 
-def test_the_example_function_is_checked_and_timed_beside_the_other_kernels(cli):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_example_function_passes_every_check(cpu, monkeypatch, dtype):
     pytest.importorskip("torch")
-    layer, options = "moe batch=2 steps=9 features=64 experts=8 active=2 units=32", ["--no-tune", "--format", "json"]
-    shown = cli("run", layer, "--plugin", ROOT / "examples/torch_moe.py", "--device", "cpu", *options).stdout
-    found = {(row["backend"], row["kernel"], row["status"]) for row in json.loads(shown)}
-    assert found == {("cpu", "builtin", "ok"), ("torch", "builtin", "ok"), ("torch", "padded", "ok")}
+    monkeypatch.setitem(PLUGIN_KERNELS, ("torch", "moe", "forward"), {})
+    runpy.run_path(str(ROOT / "examples" / "torch_moe.py"))
+    usual = Moe(input=sequences(9, 64), batch=2, experts=8, active=2, units=32)
+    assert len(assert_right(cpu, kernel_for("torch", forward(usual, dtype), cpu.info, "padded"), {}).hard_data) == 5
+    assert "without biases" in kernel_for("torch", forward(ALIGNED, dtype), cpu.info, "padded").unsupported()
 
 
 def check_triton(gpu, op, dtype, **given):
