@@ -91,9 +91,11 @@ def output(op: "Moe", inputs: Arrays) -> np.ndarray:
 def magnitude(op: "Moe", inputs: Arrays) -> np.ndarray:
     """The root of the sum of the squares of all that is rounded on the way, each as much as it counts in y.
 
-    Rounding errors add up at random. The plain sum of thousands of hidden values would dwarf y itself.
+    Rounding errors add up at random. The plain sum of thousands of hidden values would dwarf y itself. Right kernels
+    get tanh as a difference of numbers near 1.
     """
     x = inputs["x"].reshape(-1, op.features)
+    in_sum = 1 + min(op.active, 8) / 4  # an expert's result is rounded again as part of a token's running sum
 
     def parts() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for tokens, shares, up, down in _routed(op, inputs):
@@ -102,8 +104,9 @@ def magnitude(op: "Moe", inputs: Arrays) -> np.ndarray:
             in_gate, in_other = _halves(op, projected**2 + up.squared()(x[tokens] ** 2))
             value = value_and_slope(op.function, gate)[0]
             hidden = cycled(value * other, op.units, 1)
-            in_hidden = (in_gate + value**2) * other**2 + value**2 * in_other  # no function's slope is far over 1
-            squares = down(hidden) ** 2 + down.squared()(cycled(in_hidden, op.units, 1))
+            in_value = in_gate + (1 if op.function == "tanh" else value**2)  # no function's slope is far over 1
+            in_hidden = in_value * other**2 + value**2 * in_other
+            squares = in_sum * down(hidden) ** 2 + down.squared()(cycled(in_hidden, op.units, 1))
             if op.quantises_activations:
                 least = _LEAST_NORMAL_FP8 * np.abs(hidden).max(1, keepdims=True)
                 squares = _BESIDE_FP8**2 * squares + (hidden**2 + least**2) @ (down.w**2).T

@@ -41,6 +41,11 @@ def test_the_cpu_has_every_function(cpu, function):
     assert_right(cpu, kernel, kernel.default_tile({}))
 
 
+def test_a_tanh_near_zero_may_be_a_difference(cpu):
+    kernel = kernel_for("cpu", forward(moe(1, 1, 2000, 4, 2, function="tanh")), cpu.info)
+    assert_right(cpu, kernel, kernel.default_tile({}))
+
+
 def test_the_cpu_adds_up_blocks_of_depth_on_weights_that_repeat(cpu, monkeypatch):
     monkeypatch.setattr("gpubench.ops.moe_data._DRAWN_WEIGHTS", 1)
     kernel = kernel_for("cpu", forward(moe(600, 530, 41, 3, 2, bias=True)), cpu.info)
