@@ -100,7 +100,8 @@ def _backends_for(case: Case, hello: Hello, options: Options) -> list[str]:
 
     def stays_out(name: str) -> bool:
         backend = backends()[name]
-        has_it = kernels[name] and (case.dtype in backend.dtypes or kernels[name] != ["builtin"])
+        is_alone = not any(kernels[other] for other in kernels if other != name and not backends()[other].is_baseline)
+        has_it = kernels[name] and (case.dtype in backend.dtypes or kernels[name] != ["builtin"] or is_alone)
         return backend.joins_from_sm is not None and name not in options.backends and (options.chains or not has_it)
 
     return [name for name in kernels if not stays_out(name)]

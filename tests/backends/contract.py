@@ -21,7 +21,7 @@ def excuse(backend, case, device):
         "a large head needs more shared memory": op.name == "attention"
         and op.head_size > SMALL_HEAD
         and device.shared_bytes_per_block < ROOMY_BYTES,
-        "only triton has moe": op.name == "moe" and backend != "triton",
+        "only triton has moe, from sm_80": op.name == "moe" and (backend != "triton" or device.sm < 80),
         "fp8 weights need a later GPU": op.name == "moe" and op.quantises_activations and device.sm < 89,
     } | {
         "numba": {
@@ -34,7 +34,7 @@ def excuse(backend, case, device):
             "cupy has only plain attention": op.name == "attention" and bool(op.extras),
         },
         "triton": {
-            "triton has no float32, depthwise or sparse kernel": dtype == "float32"
+            "triton has no float32, depthwise or sparse kernel": (dtype == "float32" and op.name != "moe")
             or is_sparse
             or (op.name == "conv" and has_small_groups(op))
         },

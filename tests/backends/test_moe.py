@@ -1,5 +1,6 @@
 """Every backend's mixture of experts, beyond what the shared tests run."""
 
+import json
 import runpy
 
 import pytest
@@ -118,6 +119,7 @@ def check_triton(gpu, op, dtype, **given):
     [
         some(True, WORKLOADS["moe-uneven"], "bfloat16", {"x": 32, "y": 16, "w": 32}),
         some(True, WORKLOADS["moe-decode"], "tf32", {}),
+        some(False, WORKLOADS["moe-uneven"], "float32", {}),
         some(False, moe(64, 32, 40, 4, 1), "float16", {"x": 16}),  # unsorted, with several batches an expert
         some(False, moe(64, 32, 8192, 5, 2, skew=1.0), "bfloat16", {}),
         some(False, moe(32, 16, 70, 300, 2), "bfloat16", {}),
@@ -151,6 +153,18 @@ def test_triton_is_right_with_quantised_experts(gpu, weights, batch, dtype):
 @pytest.mark.every_gpu
 def test_triton_is_right_with_fp8_experts_on_each_generation(gpu):
     check_triton(gpu, quantised("fp8_block", 3), "bfloat16", y=64, w=64, z=128)
+
+
+@pytest.mark.gpu
+@pytest.mark.every_gpu
+@pytest.mark.thorough
+def test_a_layer_with_no_options_runs_on_triton_in_float32(gpu, cli):
+    pytest.importorskip("triton")
+    if gpu.info.sm < 80:
+        pytest.skip("moe needs sm_80")
+    options = "--no-tune", "--samples", 2, "--format", "json"
+    (row,) = json.loads(cli("run", "moe features=48 experts=4 active=2 units=32", *options).stdout)
+    assert (row["backend"], row["dtype"], row["status"], row["method"]) == ("triton", "float32", "ok", "graph")
 
 
 @pytest.mark.gpu

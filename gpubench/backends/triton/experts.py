@@ -45,9 +45,10 @@ def _plain_sums(w: tl.tensor, rows: tl.tensor, x_rows: tl.tensor, is_pair: tl.te
     for first in range(0, C.depth, C.step):
         exists = tl.full((C.step,), True, tl.int1) if C.depth % C.step == 0 else first + steps < C.depth
         x = tl.load(operands + first, exists[:, None] & is_pair[None, :], 0.0)
-        sums = tl.dot(tl.load(weights + first, exists[None, :], 0.0), x, sums)
+        sums = tl.dot(tl.load(weights + first, exists[None, :], 0.0), x, sums, C.precision)
         if C.gated:
-            others = tl.dot(tl.load(weights + (first + C.outputs * C.depth), exists[None, :], 0.0), x, others)
+            partners = tl.load(weights + (first + C.outputs * C.depth), exists[None, :], 0.0)
+            others = tl.dot(partners, x, others, C.precision)
     return sums, others
 
 
@@ -81,7 +82,7 @@ def _block(
         sums = _activated(sums, C.function)
         if C.gated:
             sums *= others
-        if out.dtype.element_ty == tl.float32:  # tf32 is cut, so half a unit first makes that rounding
+        if C.precision == "tf32":  # which is cut, so half a unit first makes that rounding
             sums = (sums.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
     places = pairs.to(tl.int64)[None, :] * C.outputs + rows[:, None]
     tl.store(out + places, sums.to(out.dtype.element_ty), is_pair[None, :] & (rows < C.outputs)[:, None])

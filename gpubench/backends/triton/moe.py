@@ -18,18 +18,28 @@ from gpubench.backends.triton.constants import Frozen
 from gpubench.backends.triton.quantised import quantise_call
 from gpubench.backends.triton.unpacking import FP8_MOST_STEP, SCALES_BY_GROUP, stored_pointers, unpacking
 from gpubench.devices import DeviceInfo
-from gpubench.ops import Case, Moe
+from gpubench.ops import PLAIN_DTYPES, Case, Moe
 from gpubench.ops.quantised import FORMATS
 
 _MOST_UNSORTED = 128  # pairs, among which each block finds its own sooner than a launch could sort them
 _SORTED_AT_ONCE, _SUMMED_AT_ONCE = 2048, 1024
 _GROUP_BATCHES = 8  # that take their turn at the same rows
 _LEAST_NARROWED = 128  # the narrowest batch that has a second loop, a quarter as wide, for when it is nearly empty
+# Ordinary arithmetic keeps all of a step's operands in registers, and so has small tiles.
+_WITHOUT_TENSOR_CORES = {
+    "x": [16, 32, 64],
+    "y": [16, 32],
+    "w": [32, 64],
+    "z": [16, 32],
+    "warps": [4, 8],
+    "stages": [3, 4],
+}
 _MOST_SUMS, _MOST_REGISTERS = 128, 230  # a thread's
 # The cost model's guesses, in a multiprocessor's clocks: a load's latency, and a block's start and end.
 _LATENCY, _OVERHEAD = 800, 3000
 # What one does in a clock: bytes from memory and from the L2 cache, and weights unpacked.
 _FROM_MEMORY, _FROM_CACHE, _UNPACKED = 12, 40, 64
+_FLOAT32_RATE = 64  # multiply-adds without tensor cores
 _RUN_COST = 16  # bytes' worth of memory's time that each separate run of them costs
 
 
@@ -46,7 +56,7 @@ class _Side(NamedTuple):
 class TritonMoe(TritonKernel):
     """A block of `warps` warps has x pairs, and y hidden units or w features, with `stages` steps of z in flight."""
 
-    dtypes = ("tf32", "float16", "bfloat16")
+    dtypes = PLAIN_DTYPES  # float32 without tensor cores, since no other backend has the op on a GPU
     weight_formats = tuple(FORMATS)
     buffer_layout = SCALES_BY_GROUP
     main_source = "expert_product"
@@ -68,14 +78,16 @@ class TritonMoe(TritonKernel):
         op = self._op
         if op.weights and (beyond := FORMATS[op.weights].beyond(self.device.sm, self.case.dtype)):
             return beyond
-        if self.case.dtype == "float32":
-            return "this backend multiplies on tensor cores, which have no float32; add --dtype bfloat16"
+        if self.device.sm < 80:
+            return f"moe needs sm_80 or later; this GPU is {self.device.architecture}"
         if self._is_fp8 and op.pairs * op.units > MAX_ELEMENTS:
             return "the hidden values are more than 32-bit offsets reach; use a smaller batch"
         return super().unsupported()
 
     def space(self) -> dict[str, list[int]]:
         op, least = self._op, 32 if self._op.weights else 16
+        if self.case.dtype == "float32":
+            return _WITHOUT_TENSOR_CORES
         depths = [64, 128] if self._is_fp8 else [size // self._itemsize for size in (64, 128, 256, 512)]
         return {
             "x": [x for x in (16, 32, 64, 128, 256) if x < max(2 * op.rows, 17)],
@@ -153,6 +165,7 @@ class TritonMoe(TritonKernel):
         fitting = device.shared_bytes_per_unit // self._shared_bytes(tile, side), 2048 // (registers * tile["warps"])
         together = max(1, min(*fitting, in_turn))
         rate = (2048 if device.sm < 90 else 4500 if self._uses_mma_sync(tile, side) else 8192) / self._x_bytes
+        rate = _FLOAT32_RATE if self.case.dtype == "float32" else rate
         is_shared_out = side.block_rows < 16 * tile["warps"]  # so that several warps read the same weights
         times = (
             rows * z * room / batches / rate * (1.3 if is_shared_out else 1)
@@ -215,6 +228,7 @@ class TritonMoe(TritonKernel):
             is_up=is_up,
             function=op.function,
             bias=op.bias,
+            precision="tf32" if dtype == "tf32" else "ieee",
             is_packed=matrix is not None,
             weights=matrix and unpacking(matrix, tile["z"], side.block_rows, is_aligned),
             w_pitch=pitches[0],
