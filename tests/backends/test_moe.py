@@ -7,6 +7,7 @@ import pytest
 
 from gpubench.backends import kernel_for
 from gpubench.backends.registry import PLUGIN_KERNELS
+from gpubench.measure.reference import REPEATING, Reference
 from gpubench.ops import Case, Moe, Vector
 from gpubench.ops.activation import FUNCTIONS
 from gpubench.ops.quantised import FORMATS
@@ -47,10 +48,11 @@ def test_a_tanh_near_zero_may_be_a_difference(cpu):
     assert_right(cpu, kernel, kernel.default_tile({}))
 
 
-def test_the_cpu_adds_up_blocks_of_depth_on_weights_that_repeat(cpu, monkeypatch):
+def test_the_cpu_adds_up_blocks_of_depth_where_weights_and_tokens_repeat(cpu, monkeypatch):
+    monkeypatch.setattr("gpubench.measure.repeats._LEAST_ELEMENTS", 1)
     monkeypatch.setattr("gpubench.ops.moe_data._DRAWN_WEIGHTS", 1)
     kernel = kernel_for("cpu", forward(moe(600, 530, 41, 3, 2, bias=True)), cpu.info)
-    assert kernel.case.inputs["w_up"].drawn
+    assert kernel.case.inputs["w_up"].drawn and Reference(kernel.case).part(REPEATING).op.batch == 19
     assert_right(cpu, kernel, kernel.default_tile({"depth": 512, "x": 32}))
 
 
@@ -165,6 +167,15 @@ def test_a_layer_with_no_options_runs_on_triton_in_float32(gpu, cli):
     options = "--no-tune", "--samples", 2, "--format", "json"
     (row,) = json.loads(cli("run", "moe features=48 experts=4 active=2 units=32", *options).stdout)
     assert (row["backend"], row["dtype"], row["status"], row["method"]) == ("triton", "float32", "ok", "graph")
+
+
+@pytest.mark.gpu
+@pytest.mark.thorough
+@pytest.mark.parametrize("weights", [None, "nvfp4", "fp8_block"])
+def test_triton_is_right_where_weights_and_tokens_repeat(gpu, monkeypatch, weights):
+    monkeypatch.setattr("gpubench.ops.moe_data._DRAWN_WEIGHTS", 1)
+    monkeypatch.setattr("gpubench.measure.repeats._LEAST_ELEMENTS", 1)
+    check_triton(gpu, moe(512, 256, 45, 3, 2, bias=True, weights=weights), "bfloat16", y=64, w=64)
 
 
 @pytest.mark.gpu

@@ -138,12 +138,12 @@ class TorchMoe(Fusable):
         return rows + copies * self.case.weight_bytes // op.experts + dequantising
 
     def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
-        op, routed = self._op, [tensors[name].flatten(0, -2) for name in ("x", "choices", "shares")]
+        op, (x, choices, shares) = self._op, (tensors[name].flatten(0, -2) for name in ("x", "choices", "shares"))
         if tile["form"] == LOOP:
-            return partial(self._loop, *routed, cache(partial(self._affine, tile, tensors)))
+            return partial(self._loop, x, choices, shares, cache(partial(self._affine, tile, tensors)))
         up, down = (tuple(map(tensors.get, (f"w_{side}", f"w_{side}_scale", f"b_{side}"))) for side in ("up", "down"))
         formula = self.form(tile, _grouped if tile["form"] == GROUPED else _gathered)
-        return lambda: (formula(*routed, up, down, op.function, op.gated),)
+        return lambda: (formula(x, choices, shares, up, down, op.function, op.gated),)
 
     def _affine(self, tile: Tile, tensors: Tensors, side: str, expert: int) -> Callable[[Any], Any]:
         """One of an expert's layers. A packed product's change of layout is made here, once."""
