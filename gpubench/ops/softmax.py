@@ -49,5 +49,7 @@ class Softmax(Shaped):
         if pass_ == "forward":  # an exponential magnifies its argument's rounding
             below = inputs["x"].max(-1, keepdims=True) - inputs["x"]
             return {"y": self.reference(pass_, inputs)["y"] * (1 + below / 8)}
-        y, dy = np.abs(inputs["y"]) + FLOAT16_LEAST_NORMAL, np.abs(inputs["dy"])
-        return {"dx": y * (dy + (y * dy).sum(-1, keepdims=True))}
+        y, dy = np.abs(inputs["y"]), np.abs(inputs["dy"])
+        # What float16 loses of its smallest shares has random signs in their sum.
+        lost = 2 * FLOAT16_LEAST_NORMAL * np.linalg.norm(dy, axis=-1, keepdims=True)
+        return {"dx": (y + FLOAT16_LEAST_NORMAL) * (dy + (y * dy).sum(-1, keepdims=True) + lost)}
