@@ -13,11 +13,13 @@ from gpubench.errors import InputError
 from gpubench.ops import Arrays, Image, Input, Op, Precision, Sequences, Tensor, Vector
 from gpubench.ops.bounds import ROUNDOFF, Bounds
 from gpubench.ops.hard import HardData, scaled
+from gpubench.ops.spotlight import Spotlight
 
 # The inputs are jittered by this much of themselves to see how far the outputs move. It is far over float64's rounding.
 _JITTER, _JITTERS = 2.0**-24, 2
 # Roundings that a right kernel may add to those of its sums: float32's, and a 16-bit format's if it is inexact.
 _ROUNDINGS, _INEXACT_ROUNDINGS = 16, 4
+_OUTLIERS, _BACKGROUND, _TURNS = 4, 2.0**-6, 2  # in a row; the size of its other values; the sets of them
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,25 @@ class FormulaOp(Op):
         """The first input scaled, as far as a formula of unknown kind can be expected to bear."""
         first, power = self._real(self.operands)[:1], min(precision.reach // 3, 7)
         sets = (scaled(f"{size} values", dict.fromkeys(first, by)) for size, by in (("large", power), ("tiny", -power)))
-        return [replace(one, may_overflow=True) for one in sets]
+        uneven = self._uneven(first[0]) if first and precision.operand_roundoff else []
+        return [replace(one, may_overflow=True) for one in (*sets, *uneven)]
+
+    def _uneven(self, name: str) -> list[HardData]:
+        """Shows in 16 bits a statistic of another row, or of part of one. Values stay within their range."""
+        shape, arriving = self.tensors()[name].shape, [f"d{result}" for result in self.results]
+        light = Spotlight(shape, (len(shape) - 1,), _OUTLIERS)
+
+        def rows(inputs: Arrays) -> Arrays:
+            x = inputs[name] * np.random.default_rng(0).uniform(0.25, 1, (*shape[:-1], 1)).astype(np.float32)
+            alike = [key for key in arriving if key in inputs and inputs[key].shape == shape]
+            return {name: x} | {key: (inputs[key] + inputs[name]) / 2 for key in alike}
+
+        def outliers(turn: int, inputs: Arrays) -> Arrays:
+            x = inputs[name]
+            return {name: np.where(light.mask(turn), np.where(x < 0, x.min(), x.max()), x * np.float32(_BACKGROUND))}
+
+        unlike = HardData("rows that differ in scale", rows, is_coarse=True)
+        return [unlike, *light.in_turns("a few outliers in each row", outliers)[:_TURNS]]
 
     def _named(self, returned: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """The forward pass's outputs, from what `forward` returned and what it did to its inputs."""

@@ -9,6 +9,7 @@ from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
 from gpubench.measure.data import exact_inputs
 from gpubench.ops import Case, Dense, Matmul, Vector
+from gpubench.plugin import NumpyOp
 from gpubench.plugin.kernels import function_maker
 from gpubench.suite import expand, load_suite
 from tests.corpus import Specimen
@@ -77,6 +78,29 @@ def test_a_fault_that_noise_hides_is_caught(cpu, workdir, name):
     spec, function, said = FAULTY[name]
     failure = checked(cpu, spec, function).verdict.failure
     assert failure and said in failure and "declare" not in failure, failure
+
+
+class OwnNorm(NumpyOp):
+    name = "own_norm"
+
+    def shapes(self):
+        return {"x": self.shape, "y": self.shape}
+
+    def forward(self, x):
+        return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("part", "said"), [(np.s_[:], None), (np.s_[:1], "rows that differ"), (np.s_[:, :-64], "outliers")]
+)
+def test_a_plugins_own_op_gets_such_data_too(cpu, workdir, part, said):
+    def launch(b):
+        x = b["x"].astype(np.float32)
+        b["y"][:] = x / np.sqrt(np.mean(x[part] ** 2, -1, keepdims=True) + 1e-5)
+
+    case = Case(OwnNorm(input=Vector(features=16384), batch=4), "forward", "bfloat16")
+    failure = Specimen(case, lambda op, b: lambda: launch(b)).checked(cpu, rounds_sums=True).verdict.failure
+    assert said in failure if said else failure is None
 
 
 @pytest.mark.parametrize("declared", [{"inexact": True}, {"origin": Origin.VENDOR}])

@@ -15,8 +15,9 @@ from gpubench.backends.cuda.program import MAX_ELEMENTS, Call, Program
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.backends.triton.compiler import Specialised, TritonKernel
 from gpubench.backends.triton.constants import Frozen
+from gpubench.backends.triton.limits import FP8_MOST_STEP
 from gpubench.backends.triton.quantised import quantise_call
-from gpubench.backends.triton.unpacking import FP8_MOST_STEP, SCALES_BY_GROUP, stored_pointers, unpacking
+from gpubench.backends.triton.unpacking import SCALES_BY_GROUP, stored_pointers, unpacking
 from gpubench.devices import DeviceInfo
 from gpubench.ops import PLAIN_DTYPES, Case, Moe
 from gpubench.ops.quantised import FORMATS

@@ -17,6 +17,7 @@ from gpubench.backends.tiles import Each
 from gpubench.backends.triton import BACKEND
 from gpubench.backends.triton.compiler import SCRATCH_BYTES, Specialised, TritonKernel
 from gpubench.backends.triton.constants import Frozen, frozen
+from gpubench.backends.triton.limits import product_limits
 from gpubench.backends.triton.quantised import TritonQuantised
 from gpubench.devices import DeviceInfo
 from gpubench.ops import DTYPES, Case, Dense
@@ -112,19 +113,7 @@ class TritonProduct(TritonKernel, TiledProduct):
         return Geometry(rows, columns, rows, columns, depth, threads, tile["stages"], staged + stored + 1024, registers)
 
     def limits(self, tile: Tiles) -> Iterator[tuple[Each, str]]:
-        for name, least in (("x", 16), ("y", 16), ("z", 32 // self._element), ("warps", 1)):
-            yield (
-                (tile[name] & (tile[name] - 1) != 0) | (tile[name] < least),
-                f"{name} must be a power of two, from {least}",
-            )
-        yield self._is_promoted & (tile["z"] > 128), "an fp8 sum has to move to float32 every 128 terms"
-        shape = self.geometry(tile)
-        sums = shape.block_rows * shape.block_columns * (1 + self._is_promoted)
-        yield sums > 192 * shape.threads, "it has more sums than a thread's registers hold"
-        yield (
-            shape.shared_bytes > self.device.shared_bytes_per_block,
-            f"it may need more shared memory than the {self.device.shared_bytes_per_block:,} bytes of a block",
-        )
+        return product_limits(tile, self.geometry, self.device, 32 // self._element, self._is_promoted)
 
     @property
     def output_cost(self) -> float:

@@ -11,7 +11,8 @@ from gpubench.backends.product import ceil_div, round_up
 from gpubench.backends.tiles import Each
 from gpubench.backends.triton.compiler import Specialised, TritonKernel
 from gpubench.backends.triton.constants import Frozen
-from gpubench.backends.triton.unpacking import FEW_ROWS, FP8_MOST_STEP, SCALES_BY_GROUP, stored_pointers, unpacking
+from gpubench.backends.triton.limits import product_limits
+from gpubench.backends.triton.unpacking import FEW_ROWS, SCALES_BY_GROUP, stored_pointers, unpacking
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Dense
 from gpubench.ops.quantised import FORMATS, Quantised
@@ -95,19 +96,7 @@ class TritonQuantised(TritonKernel, TiledProduct):
         return Geometry(units, tokens, units, tokens, depth, threads, tile["stages"], shared, registers)
 
     def limits(self, tile: Tiles) -> Iterator[tuple[Each, str]]:
-        for name, least in (("x", 16), ("y", 16), ("z", 32), ("warps", 1)):
-            yield (
-                (tile[name] & (tile[name] - 1) != 0) | (tile[name] < least),
-                f"{name} must be a power of two, from {least}",
-            )
-        yield self._is_fp8 & (tile["z"] > FP8_MOST_STEP), "an fp8 sum has to move to float32 every 128 terms"
-        shape = self.geometry(tile)
-        sums = shape.block_rows * shape.block_columns * (1 + self._is_fp8)
-        yield sums > 192 * shape.threads, "it has more sums than a thread's registers hold"
-        yield (
-            shape.shared_bytes > self.device.shared_bytes_per_block,
-            f"it may need more shared memory than the {self.device.shared_bytes_per_block:,} bytes of a block",
-        )
+        return product_limits(tile, self.geometry, self.device, 32, self._is_fp8)
 
     @property
     def output_cost(self) -> float:

@@ -15,7 +15,6 @@ from gpubench.backends.triton.constants import Frozen
 from gpubench.ops import Case, Tensor
 from gpubench.ops.quantised import Quantised
 
-FP8_MOST_STEP = 128  # an fp8 sum has to move to float32 this often
 FEW_ROWS = 32  # of a block
 
 
