@@ -16,7 +16,7 @@ from gpubench.threads import spans, thread_map
 
 # A period is a prime over these, so that no tile's width is a multiple of it, and chance still has room to find faults.
 _LEAST_ROWS, _LEAST_ELEMENTS = 17, 1 << 20
-_VAST_ROW, _LEAST_VAST_ROWS = 1 << 20, 3  # no tile spans rows of so many elements, such as heads of attention
+_VAST_ROW, _LEAST_VAST_ROWS = 1 << 20, 3  # rows of so many elements, such as heads of attention, are dear
 _TASK = 1 << 20  # elements that a thread fills or compares at once
 
 

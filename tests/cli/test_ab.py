@@ -22,10 +22,10 @@ PLUGIN = """
 import time
 import numpy as np
 from gpubench import plugin
-from gpubench.worker import measuring
+from gpubench.worker import subject
 from settings import FLAGS, MS, SCALE
 
-measuring.timing_flags = lambda *anything: FLAGS
+subject.timing_flags = lambda *anything: FLAGS
 
 def scaled(name, scale, **more):
     @plugin.kernel("matmul", backend="cpu", name=name, **more)

@@ -111,7 +111,7 @@ def test_the_gate_judges_each_step_by_itself(cli):
     ("model", "asked", "advice"),
     [
         ("llama-3.1-70b", {}, "--gpus 2, or with --weights int4"),
-        ("llama-3.1-8b", {"batches": [350]}, "--batch 333, or with --gpus 2, or with --weights int4"),
+        ("llama-3.1-8b", {"batches": [350]}, "--batch 333, or with --gpus 2, or with --weights int8"),
     ],
 )
 def test_a_model_that_does_not_fit_is_told_what_would(model, asked, advice):

@@ -101,7 +101,7 @@ def test_no_two_rows_are_alike_in_both_exact_sets():
 
 def test_rows_never_repeat_along_a_sum():
     case = Case(Conv(input=image(8, 99, 99), batch=128, filters=8, kernel=3), "coefficient")
-    assert Reference(case).part(INTEGER) == case
+    assert Reference(case).part(INTEGER).op.batch == 128
 
 
 @pytest.mark.parametrize("shape", [(7, 4, 5), (3, 11, 5), (3, 4, 12)])

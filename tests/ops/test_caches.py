@@ -77,7 +77,7 @@ def test_ragged_counts_are_those_of_the_sequences_apart():
     op = caches.EXAMPLES["ragged-window"]
     alone = [op.model_copy(update={"batch": 1, "key_lengths": None, "keys": keys}) for keys in (19, 77)]
     assert op.flops("forward") == sum(one.flops("forward") for one in alone)
-    assert op.cached_elements == (19 + 77) * 2 * 24
+    assert op.cached_elements == (19 + (19 + 23 - 1)) * 2 * 24  # the keys behind its window are dropped
     assert op.read_share("forward", "k") * op.tensors()["k"].size == pytest.approx((19 + 41) * 24)
     assert shape_text("attention", op.describe()) == "2 heads of 12 @19x19-77 cap 30 sinks"
 

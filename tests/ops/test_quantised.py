@@ -119,7 +119,7 @@ def test_a_plain_layer_keeps_its_key_and_a_default_group_has_one():
     [
         ("features=256 weights=nf4", "weights: the format 'nf4' is not supported"),
         ("features=256 weights=int4 group=96", "group: 96 does not divide the 256 features"),
-        ("features=2880 weights=int8", "group: 128 does not divide the 2880 features; 64"),
+        ("features=2880 weights=int8", "group: 128 does not divide the 2880 features, as 64 does"),
         ("features=9 weights=int4 group=3", "group: .* must be even"),
         ("features=256 weights=int4 group=0", "group: "),
         ("features=256 group=64", "group: .* sets no weights"),
