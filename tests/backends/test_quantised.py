@@ -44,6 +44,9 @@ MORE = [
 def triton_kernel(one, info):
     pytest.importorskip("triton")
     kernel = kernel_for("triton", one, info)
+    if info.sm < 80:
+        assert kernel.unsupported()
+        pytest.skip("Triton's products need a later GPU")
     if "fp8" in one.op.weights and info.sm < 89:
         assert "need sm_89" in kernel.unsupported()
         pytest.skip("fp8 needs a later GPU")
