@@ -14,6 +14,7 @@ from gpubench.ops.spotlight import MOST_TURNS
 
 # The least bound on coarse data, which looks for errors of 5%, and the roundings that a 16-bit kernel may have there.
 _COARSE, _COARSE_ROUNDINGS = 2.0**-7, 4
+_ROUNDED_PARTS = 8  # of a sum, such as a key's gradients from the heads that share it, which may each underflow
 _MOST_DEAR_SETS = 8  # of sparse integers, beyond the time that is allowed for them
 
 
@@ -91,7 +92,8 @@ def standard_for(kernel: Kernel, missed_exact: bool = False, rounding: Rounding 
     rounding = Rounding.INEXACT if missed_exact and may_miss_exact and case.op.is_exact else declared
     bounds = bounds_for(case, rounding is not Rounding.ONCE, kernel.extra_roundings())
     if rounding is not Rounding.ONCE and case.precision.output.roundoff:
-        bounds = replace(bounds, stored_as=case.precision.output)
+        output = case.precision.output
+        bounds = replace(bounds, stored_as=replace(output, underflow=_ROUNDED_PARTS * output.underflow))
     bounds = replace(bounds, is_normwise=declared is Rounding.INEXACT)
     scrutiny = _OF_A_PLUGIN if kernel.origin is Origin.PLUGIN else _OF_OTHERS
     return Standard(case, rounding, bounds, scrutiny, may_miss_exact)

@@ -14,7 +14,8 @@ from gpubench.ops.logits import LOGIT_LIMIT, leading_logits, log_sum_exp, sensit
 from gpubench.ops.op import Arrays, Op, Tensor
 from gpubench.ops.precision import Precision
 
-_OF_A_LOGARITHM = 24  # roundings: a logarithm of up to 16, and its normaliser, are each rounded
+# In roundings to 16 bits. A library rounds the normaliser, and saves logarithms of up to 16, which exp magnifies.
+_OF_LOGARITHMS = {"forward": 0.75, "gradient": 24}
 
 
 class SoftmaxLoss(Op):
@@ -78,10 +79,9 @@ class SoftmaxLoss(Op):
         return 16 + math.sqrt(self.classes) / 16
 
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
-        """A library saves the logarithms in its dtype, and the gradient magnifies their rounding."""
         bounds = super().error_bounds(pass_, precision, inexact, roundings)
-        from_saved = _OF_A_LOGARITHM * precision.output.roundoff * (inexact and pass_ == "gradient")
-        return replace(bounds, worst=max(bounds.worst, from_saved))
+        rounded = _OF_LOGARITHMS[pass_] * precision.output.roundoff * inexact
+        return replace(bounds, worst=max(bounds.worst, rounded))
 
     def integers(self) -> Arrays:
         labels = np.random.default_rng(2).integers(self.classes, size=self.tensors()["labels"].shape, dtype=np.int32)
