@@ -77,7 +77,7 @@ def shares_of_time(steps: Sequence[Total]) -> pd.DataFrame:
         total.step: total.timed.groupby(total.timed["layer"].str.partition(".")[2], sort=False)["step_ms"].sum()
         / total.sum_ms
         for total in leading(steps)
-        if len(total.timed)
+        if _ms(total) > 0
     }
     frame = pd.DataFrame(shares)
     return frame.loc[frame.sum(axis=1).sort_values(ascending=False).index]

@@ -135,7 +135,7 @@ def by_message(title: str, curves: Mapping[str, pd.DataFrame], column: str, unit
 def users_against_total(answers: Mapping[str, pd.DataFrame]) -> list[Chart]:
     """A language model's curve, with a point a batch: a larger one serves more tokens, and each user fewer."""
     lines = [
-        {"mode": "lines+markers+text", "name": _label(name), "textposition": "top right", "cliponaxis": False}
+        {"mode": "lines+markers+text", "name": _label(name), "textposition": "top center", "cliponaxis": False}
         | {"x": (1e3 / frame["token_ms"]).tolist(), "y": frame["tokens_per_s"].tolist()}
         | {"text": [f"batch {batch}" for batch in frame["batch"]]}
         for name, frame in answers.items()

@@ -234,4 +234,7 @@ class Run(Struct, kw_only=True, dict=True):
         if {one.status for one in self.cases}.union(step.status for step in self.steps).intersection(FAILED):
             return 1
         ran = any(case.status == "ok" for case in self.cases)
+        if self.serving:  # which has no answer without every layer, though it has one without its collectives
+            passed = {case.layer for case in self.cases if case.status == "ok"}
+            ran &= all(case.layer in passed for case in self.cases if case.ranks == 1)
         return 0 if ran and not any("too_large" in case.flags for case in self.cases) else 3

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError
 from gpubench.llm.question import Question, suite_for
-from gpubench.results import read_run
+from gpubench.results import read_run, write_run
 from gpubench.results.format import case_facts
 from gpubench.suite import expand
 from tests.runs import case, save
@@ -78,6 +78,17 @@ def test_several_gpus_add_their_collectives_or_say_that_they_are_left_out(cli, c
     assert row["cost_per_million"] == pytest.approx(1e6 / row["tokens_per_s"] * 0.002)
     shown = text(cli, "report", "r.json")
     assert ("(communication is left out)" in shown and "5.00†" in shown) == (said == "left out")
+
+
+def test_a_layer_that_nothing_could_run_leaves_no_answer_but_a_collective_does_not(cli):
+    run = read_run(result("r.json", [20, 5], collective_ms=None, batches=[8], gpus=2))
+    assert run.exit_code == 0
+    for one in (one for one in run.cases if one.layer.endswith("qkv")):
+        one.status, one.median_ms, one.reason = "skipped", None, "no kernel"
+    run.steps = []
+    write_run(run, Path("r.json"))
+    said = text(cli, "report", "r.json")
+    assert run.exit_code == 3 and "There are no times" in said and "where the time goes" not in said
 
 
 def test_a_comparison_gives_the_cost_of_a_million_tokens_on_each_card(cli):
