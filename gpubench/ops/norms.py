@@ -10,17 +10,14 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from gpubench.ops.fields import Count, Option, Real, Switch
-from gpubench.ops.hard import HardData, draws, scaled
+from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Image, Sequences, Vector
+from gpubench.ops.norm_data import hard_sets, in_two_terms
 from gpubench.ops.op import Arrays, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.shaped import Shaped, tensor_of, with_features
-from gpubench.ops.spotlight import Spotlight, solid
 
 _NEAR_ZERO = 0.05  # of a normalised value: well over its error in bfloat16
-_OUTLIERS = 8  # without one of so many, a row's rstd is 5% off
-_STRIDES = np.sqrt([2, 3, 5, 7]) % 1  # irrational, so that their multiples never come round again
-_FLOAT16_SUM = 2.0**13  # what a sum that does not cancel may come to, if a library stores it in float16
 
 
 class Grouping(NamedTuple):
@@ -100,60 +97,13 @@ class Norm(Shaped):
         return np.abs(noise) + np.float32(0.25) if name == "running_variance" else noise
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        far = np.float32(8 if precision.operand_roundoff else 1000)
-        # Squares of the large values overflow float16, and eps outweighs those of the tiny ones.
-        sizes = [scaled("large values", {"x": 9}), scaled("tiny values", {"x": -9})]
-        sets = [HardData("a mean far from zero", lambda inputs: {"x": inputs["x"] + far}), *sizes[not self.measures :]]
-        shape, axes, weight_axes, _ = self.grouping
-        if self.measures:
-            outliers = Spotlight(shape, axes, _OUTLIERS)
-            sets += [HardData("rows that differ in mean and scale", self._unlike_rows, is_coarse=True)]
-            sets += outliers.in_turns("a few outliers in each row", partial(self._only_outliers, outliers))
-        summed = tuple(axis for axis in range(len(shape)) if axis not in weight_axes)
-        if pass_ == "gradient" and not (self.measures and summed == axes):
-            terms = Spotlight(shape, summed, 4)
-            sets += terms.in_turns("few non-zero dy", partial(self._few_gradients, terms))
-        if not self.measures:
-            sets += [scaled("variances that eps outweighs", {"running_variance": -20})]
-        return sets
-
-    def _by_row(self, stride: float) -> np.ndarray:
-        """A number from -1 to 1 for each row. Neighbours differ most."""
-        shape, axes, *_ = self.grouping
-        each = [1 if axis in axes else size for axis, size in enumerate(shape)]
-        return (np.arange(1, math.prod(each) + 1) * stride % 1 * 2 - 1).astype(np.float32).reshape(each)
-
-    def _unlike(self, x: np.ndarray) -> np.ndarray:
-        mean, scale = map(self._by_row, _STRIDES[:2])
-        return np.asarray(((x.reshape(self.grouping.shape) + mean) * 4**scale).reshape(x.shape))
-
-    def _unlike_rows(self, inputs: Arrays) -> Arrays:
-        """dy follows x, so that every term of dx is as large as the first. Each weight has another neighbour."""
-        shuffled = np.random.default_rng(0).permutation(self.features)
-        changed = {name: inputs[name][shuffled] for name in inputs.keys() & {"w", "b"}}
-        if "dy" in inputs:
-            x, w, *_ = self._grouped({"x": inputs["x"], "w": changed["w"]})
-            pull, drift = (solid(self._by_row(stride)) for stride in _STRIDES[2:])
-            dy = inputs["dy"] / 2 + (np.sign(w) * (pull * x + drift)).reshape(inputs["dy"].shape)
-            changed["dy"] = dy * np.float32(min(1, _FLOAT16_SUM / self.terms("gradient")))
-        return changed | {"x": self._unlike(inputs["x"])}
-
-    def _few_gradients(self, terms: Spotlight, turn: int, inputs: Arrays) -> Arrays:
-        """Each element of dw and of db shows a few rows."""
-        return {"x": self._unlike(solid(inputs["x"])), "dy": terms.lit(inputs["dy"], turn)}
-
-    def _only_outliers(self, outliers: Spotlight, turn: int, inputs: Arrays) -> Arrays:
-        """The rest of a row is zero, and so is the bias, which would hide a small error of the mean."""
-        size = np.float32(math.sqrt(self.length / _OUTLIERS))
-        changed = {"x": outliers.lit(inputs["x"], turn) * size, "w": solid(inputs["w"])}
-        changed |= {"b": np.zeros_like(inputs["b"])} if "b" in inputs else {}
-        return changed | ({"dy": outliers.lit(inputs["dy"], turn)} if "dy" in inputs else {})
+        return hard_sets(self, pass_, precision)
 
     def settled(self, layer: Arrays) -> Arrays:
         """No gradient arrives where either side of the ReLU is right."""
         if not self.has_relu:
             return {}
-        x, w, mean, rstd = self._grouped({name: layer[name].astype(float) for name in self.reads("forward")})
+        x, w, mean, rstd = self.grouped({name: layer[name].astype(float) for name in self.reads("forward")})
         sums = np.abs((x - mean) * rstd * w + layer["b"].reshape(w.shape))
         is_clear = sums > _NEAR_ZERO * (1 + np.abs(mean) * rstd / 64)
         return {"dy": layer["dy"] * is_clear.reshape(layer["dy"].shape)}
@@ -161,7 +111,7 @@ class Norm(Shaped):
     def _mean(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(values.mean(self.grouping.axes, keepdims=True))
 
-    def _grouped(self, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    def grouped(self, inputs: Arrays) -> tuple[np.ndarray, ...]:
         """x, w, mean and rstd, shaped so that they broadcast."""
         shape, axes, weight_axes, _ = self.grouping
         x, each = inputs["x"].reshape(shape), [1 if axis in axes else size for axis, size in enumerate(shape)]
@@ -191,7 +141,7 @@ class Norm(Shaped):
         }
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
-        x, w, mean, rstd = self._grouped(inputs)
+        x, w, mean, rstd = self.grouped(inputs)
         normalised = (x - mean) * rstd
         if pass_ == "forward":
             y = normalised * w + (inputs["b"].reshape(w.shape) if self.has_bias else 0)
@@ -203,7 +153,7 @@ class Norm(Shaped):
         return self._outputs(pass_, dx=dx * rstd, dw=dy * normalised, db=dy)
 
     def magnitude(self, pass_: str, inputs: Arrays) -> Arrays:
-        x, w, mean, rstd = self._grouped(inputs)
+        x, w, mean, rstd = self.grouped(inputs)
         size = self._mean(np.abs(x)) if self.measures else np.abs(mean)
         # A normalised value errs by the size of what was subtracted to make it.
         w, scale = np.abs(w), (np.abs(x) + size) * rstd
@@ -251,7 +201,7 @@ class _OverFeatures(Norm):
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         sets = super().hard_data(pass_, precision)
-        return [replace(one, change=partial(_in_two_terms, one)) for one in sets] if self.residual else sets
+        return [replace(one, change=partial(in_two_terms, one)) for one in sets] if self.residual else sets
 
     @property
     def _plain(self) -> Self:
@@ -274,13 +224,6 @@ class _OverFeatures(Norm):
         if not self.residual:
             return {}
         return self._plain.reference(pass_, inputs | {"x": outputs["sum"].astype(float)})
-
-
-def _in_two_terms(hard: HardData, inputs: Arrays) -> Arrays:
-    """What the set makes of x becomes the sum, of which x is a quarter or three."""
-    changed = hard.change(inputs)
-    share = np.where(draws(inputs["x"].shape, 2), np.float32(0.25), np.float32(0.75))
-    return changed | {"x": changed["x"] * share, "residual": changed["x"] * (1 - share)}
 
 
 class LayerNorm(_OverFeatures):
