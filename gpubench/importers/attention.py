@@ -15,7 +15,7 @@ _MASKING = ("add", "sub", "where")
 _BEFORE_SOFTMAX = (*_MASKING, "view", "copy", "expand", "mul", "div", "tanh", "clip")
 _AFTER_SOFTMAX = ("view", "copy", "expand", "mul", "where", "dropout")
 _LONGEST_PATH = 16
-_UNREAD = "Attention adds something to its scores whose values are not known, which was taken to hide no key."
+_UNREAD = "Attention has a mask or a bias whose values are not known, which was taken to hide no key."
 _INEXACT = (
     "An attention mask is no plain window or causal mask, or differs between heads or sequences. "
     "Its layer has the tightest such pattern that covers it, and so does more work than the mask needs."
@@ -27,7 +27,7 @@ def join_fused(node: Node, batch: int, found: Found) -> None:
     q, k, v = node.inputs[:3]
     assert q.shape and k.shape and node.output.shape
     queries = (*node.output.shape[:-1], q.shape[-1])
-    mask = _mask_of([node] * bool(node.output.mask), (q.shape[-2], k.shape[-2]), found)
+    mask = _mask_of([node], (q.shape[-2], k.shape[-2]), found) if node.output.mask else Mask()
     _become(node, _unpacked(q, k) or queries, k.shape, v, batch, mask, [])
     share_keys(node, k, v)
 
@@ -68,6 +68,14 @@ def share_keys(attention: Node, k: Value, v: Value) -> None:
                 break
 
 
+def note_doubts(mask: Mask, found: Found) -> None:
+    """Says so if a layer may do more work than the model's own mask leaves."""
+    if mask.has_unknowns:
+        found.note(_UNREAD)
+    if not mask.is_exact:
+        found.note(_INEXACT)
+
+
 def _become(
     node: Node, q: tuple[int, ...], k: tuple[int, ...], v: Value, batch: int, mask: Mask, parts: list[Node]
 ) -> None:
@@ -88,15 +96,16 @@ def _extras(path: list[Node]) -> dict[str, Any]:
     scaled = [reader for node in path if node.kind == "tanh" for reader in node.output.readers if reader in path]
     caps = [one.scalar for node in scaled if node.kind == "mul" for one in node.inputs if one.scalar]
     extras: dict[str, Any] = {"softcap": float(caps[0]) if caps else 1.0} if scaled else {}
-    return extras | ({"sinks": True} if any(node.kind == "cat" for node in path) else {})
+    if any(node.kind == "cat" for node in path):
+        extras["sinks"] = True
+    return extras
 
 
 def _mask_of(masking: Sequence[Node], plane: tuple[int, ...], found: Found) -> Mask:
     """Each node's output has the masks of those before it, so the last that can be read is the whole."""
     for node in reversed(masking):
         if node.output.mask and (mask := node.output.mask(plane)):
-            if not mask.is_exact:
-                found.note(_INEXACT)
+            note_doubts(mask, found)
             return mask
         if node.kind not in ("add", "sub") or not all(_is_a_score(one, masking) for one in node.operands):
             found.note(_UNREAD)

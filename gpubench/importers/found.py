@@ -12,6 +12,8 @@ from gpubench.suite import limits
 from gpubench.suite.schema import Omission
 from gpubench.suite.writer import Draft, clean
 
+OTHER_CELL = "A recurrent layer has gates or activations of its own. It is timed with the usual ones, at its own sizes."
+
 
 class Published(NamedTuple):
     device: str

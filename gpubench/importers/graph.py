@@ -1,12 +1,12 @@
 """A model as nodes and values, in the same terms whether it came from ONNX or from PyTorch."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from gpubench.importers.masks import Mask
+from gpubench.importers.masks import Mask, MaskReader
 from gpubench.ops import Image, Op, Sequences, Vector
 from gpubench.suite.schema import validate
 
@@ -34,8 +34,7 @@ class Value:
     # An activation, and not a weight or a constant. This chooses between layers, and never whether work counts.
     is_data: bool = False
     scalar: float | None = None  # if it is one known number
-    # Given the counts of queries and keys, which keys it hides as attention's scores; None if that is not known.
-    mask: Callable[[tuple[int, ...]], Mask | None] | None = None
+    mask: MaskReader | None = None
     weight: Weight | None = None
     producer: "Node | None" = None
     readers: list["Node"] = field(default_factory=list)
@@ -119,8 +118,9 @@ class Node:
     @property
     def flops(self) -> int:
         """Without its parts."""
-        is_arithmetic = self.kind not in (*FREE, "copy", "cat", "constant")
-        return self.output.size * is_arithmetic if self.product_flops is None else self.product_flops
+        if self.product_flops is not None:
+            return self.product_flops
+        return 0 if self.kind in (*FREE, "copy", "cat", "constant") else self.output.size
 
     @property
     def moved_bytes(self) -> int:

@@ -1,9 +1,17 @@
 """Finds the tightest pattern of the attention op that covers a mask."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+
+# Models hide a key by adding -1e3 or less to its score. No score that is seen comes near.
+_HIDDEN_BELOW = -900
+_SLAB_ELEMENTS = 2**22
+MOST_ELEMENTS = 2**28  # of a tensor that is worked out whole: a plane of 16,384 by 16,384
+# A mask that has to be worked out may be larger than any memory. Then only so many slabs of its rows are read.
+MOST_SLABS = MOST_ELEMENTS // _SLAB_ELEMENTS
 
 
 class Mask(NamedTuple):
@@ -11,6 +19,11 @@ class Mask(NamedTuple):
     window: int | None = None
     keys: int | None = None  # how many are left, if no query sees those at an end
     is_exact: bool = True  # the pattern shows no key that the mask hides
+    has_unknowns: bool = False  # a part of it is not known until the model runs, and was taken to hide nothing
+
+
+# Given the counts of queries and keys, which keys a value hides as attention's scores; None if that is not known.
+MaskReader = Callable[[tuple[int, ...]], Mask | None]
 
 
 class _Rows(NamedTuple):
@@ -20,6 +33,29 @@ class _Rows(NamedTuple):
     first: np.ndarray
     last: np.ndarray
     fewest: np.ndarray
+
+
+def keys_seen(values: Any, is_added: bool) -> Any:
+    """From an array or a tensor of scores or what is added to them, or else of flags."""
+    return ~(values < _HIDDEN_BELOW) if is_added else values != 0
+
+
+def mask_of(seen_by: Callable[[slice], np.ndarray], plane: tuple[int, ...], most_slabs: float = math.inf) -> Mask:
+    """Reads a mask in slabs of queries, spread from the first to the last.
+
+    `seen_by` says which keys those queries see, in any shape that broadcasts to [..., query, key].
+    """
+    queries, keys = plane
+    height = min(max(_SLAB_ELEMENTS // keys, 1), queries)
+    starts = np.linspace(0, queries - height, int(min(math.ceil(queries / height), most_slabs))).round().astype(int)
+
+    def slabs() -> Iterator[tuple[int, np.ndarray]]:
+        for start in starts.tolist():
+            seen = np.atleast_2d(seen_by(slice(start, start + height)))
+            planes = seen.reshape(-1, *seen.shape[-2:])
+            yield start, np.broadcast_to(planes, (len(planes), height, keys))
+
+    return covering(slabs(), queries, keys)
 
 
 def covering(slabs: Iterable[tuple[int, np.ndarray]], queries: int, keys: int) -> Mask:

@@ -1,19 +1,21 @@
 """Reads an ONNX model without its weights.
 
 The protobuf library would copy every inline tensor into memory, so the file is first walked field by field, and the
-data of large tensors is stepped over.
+data of large tensors is stepped over. Each is given its place in the file instead, should its numbers be needed.
 """
 
 import mmap
+import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from gpubench.suite import limits
 
-SMALL_BYTES = 4096  # shapes, axes and the like are far under this
+_SMALL_BYTES = 4096  # shapes, axes and the like are far under this
 # By message, the fields that can hold tensors, and their messages.
 _INSIDE = {
     "model": {7: "graph", 25: "function"},
@@ -25,6 +27,9 @@ _INSIDE = {
 }
 _TENSOR_DATA = (4, 5, 6, 7, 9, 10, 11)
 _MOST_FIELDS = 500_000
+_PLACE = "stripped from bytes {} to {}"  # as a tensor's doc_string
+# Protobuf's wire types, which are a tag's low three bits.
+_VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 
 
 class _Walk:
@@ -39,26 +44,52 @@ class _Walk:
                 return value, at
         raise DecodeError
 
-    def stripped(self, at: int, end: int, message: str) -> bytes:
-        parts = []
+    def _field(self, at: int) -> tuple[int, int, int, int]:
+        """The field's number, and where its tag ends, its body starts and its body ends."""
+        tag, after_tag = self._varint(at)
+        number, wire_type = tag >> 3, tag & 7
+        if not number or wire_type not in (_VARINT, _FIXED_64, _SIZED, _FIXED_32):
+            raise DecodeError
+        if wire_type in (_FIXED_64, _FIXED_32):
+            return number, after_tag, after_tag, after_tag + (8 if wire_type == _FIXED_64 else 4)
+        value, after_value = self._varint(after_tag)
+        return number, after_tag, after_value, after_value + (value if wire_type == _SIZED else 0)
+
+    def stripped(self, start: int, end: int, message: str) -> bytes:
+        parts, at = [], start
         while at < end:
-            start, (tag, after_tag) = at, self._varint(at)
-            if tag & 7 not in (0, 1, 2, 5) or tag < 8:
+            number, after_tag, body, after = self._field(at)
+            if after > end:
                 raise DecodeError
-            length, body = self._varint(after_tag) if tag & 7 in (0, 2) else (8 if tag & 7 == 1 else 4, after_tag)
-            at, self._fields = body + (length if tag & 7 else 0), self._fields + 1
-            if at > end:
-                raise DecodeError
+            self._fields += 1
             limits.require_within(self._fields, _MOST_FIELDS, "or more entries in the graph")
-            if at - body > SMALL_BYTES and (inner := _INSIDE.get(message, {}).get(tag >> 3)):
-                content = self.stripped(body, at, inner)
-                size = bytes(len(content) >> shift & 127 | 128 for shift in (0, 7, 14, 21)) + b"\0"
-                parts += [self._content[start:after_tag], size, content]
-            elif message != "tensor" or tag >> 3 not in _TENSOR_DATA:
-                self._kept += at - start
+            if after - body > _SMALL_BYTES and (inner := _INSIDE.get(message, {}).get(number)):
+                content = self.stripped(body, after, inner)
+                parts += [self._content[at:after_tag], _as_varint(len(content)), content]
+            elif message != "tensor" or number not in _TENSOR_DATA:
+                self._kept += after - at
                 limits.require_within(self._kept, limits.GRAPH_BYTES, "or more bytes of graph, apart from its weights,")
-                parts.append(self._content[start:at])
+                parts.append(self._content[at:after])
+            at = after
+        if message == "tensor":
+            parts.append(onnx.TensorProto(doc_string=_PLACE.format(start, end)).SerializeToString())
         return b"".join(parts)
+
+
+def _as_varint(size: int) -> bytes:
+    """Always in five bytes, which protobuf allows. Each has seven bits, and the eighth says that more follow."""
+    return bytes(size >> shift & 127 | 128 for shift in (0, 7, 14, 21)) + b"\0"
+
+
+def numbers_of(tensor: Any, path: Path) -> np.ndarray | None:
+    """Those of one tensor of the model in this file, or None if they are absent."""
+    try:
+        if place := re.fullmatch(_PLACE.format("([0-9]+)", "([0-9]+)"), tensor.doc_string):
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                tensor = onnx.TensorProto.FromString(content[int(place[1]) : int(place[2])])
+        return onnx.numpy_helper.to_array(tensor, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError):
+        return None
 
 
 def load_graph(path: Path) -> Any:

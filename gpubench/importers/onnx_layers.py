@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gpubench.importers.attention import note_doubts
+from gpubench.importers.found import OTHER_CELL, Found
 from gpubench.importers.graph import as_attention, as_image, as_rows
-from gpubench.importers.masks import Mask
+from gpubench.importers.onnx_masks import Masks
 from gpubench.importers.onnx_shapes import Shapes, attributes
 from gpubench.ops import (
     OPS,
@@ -29,6 +31,8 @@ from gpubench.ops import (
     Sequences,
 )
 from gpubench.suite.schema import validate
+
+_USUAL_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
 
 
 class Mismatch(Exception):
@@ -54,8 +58,10 @@ def _window(settings: dict[str, Any], image: Image, kernel: Any) -> dict[str, An
     pads, mode = settings.get("pads", [0] * 2 * axes), settings.get("auto_pad", "NOTSET")
     padding = [list(sides) for sides in zip(_planar(pads[:axes], 0), _planar(pads[axes:], 0), strict=True)]
     for axis, size in enumerate(image.shape[1:] if mode.startswith("SAME") else ()):
-        total = max((-(-size // stride[axis]) - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1 - size, 0)
-        padding[axis] = [total // 2, total - total // 2][:: 1 if mode == "SAME_UPPER" else -1]
+        outputs, span = math.ceil(size / stride[axis]), (kernel[axis] - 1) * dilation[axis] + 1
+        total = max((outputs - 1) * stride[axis] + span - size, 0)
+        less, more = total // 2, total - total // 2
+        padding[axis] = [less, more] if mode == "SAME_UPPER" else [more, less]
     return {"kernel": kernel, "stride": stride, "dilation": dilation, "padding": 0 if mode == "VALID" else padding}
 
 
@@ -69,10 +75,18 @@ def _shortest(value: float) -> float:
     return float(str(np.float32(value)))
 
 
+def _has_pytorchs_cell(node: Any, settings: dict[str, Any]) -> bool:
+    usual = _USUAL_ACTIVATIONS[node.op_type]
+    activations = [name.decode(errors="replace").lower() for name in settings.get("activations", ())]
+    has_extras = "clip" in settings or settings.get("input_forget") or any(node.input[7:])  # the last is peepholes
+    resets_first = node.op_type == "GRU" and not settings.get("linear_before_reset")
+    return activations in ([], usual, 2 * usual) and not (has_extras or resets_first)
+
+
 class Layers:
-    def __init__(self, shapes: Shapes, data: set[str], batch: int) -> None:
-        """`data` are the values that depend on the model's input."""
-        self._shapes, self._from_data, self._batch = shapes, data, batch
+    def __init__(self, shapes: Shapes, masks: Masks, data: set[str], batch: int, found: Found) -> None:
+        """`data` are the values that depend on the model's input. Any notes go to `found`."""
+        self._shapes, self._masks, self._from_data, self._batch, self._found = shapes, masks, data, batch, found
         self._makers = {
             "Conv": self._conv,
             "ConvTranspose": self._transposed,
@@ -133,9 +147,8 @@ class Layers:
 
     def _row_norm(self, node: Any, settings: dict[str, Any]) -> Op:
         shape, axis = self._shape(node.input[0]), settings.get("axis", -1)
-        fields = as_rows((*shape[:axis], math.prod(shape[axis:])), self._batch) | {
-            "eps": _shortest(settings.get("epsilon", 1e-5))
-        }
+        fields = as_rows((*shape[:axis], math.prod(shape[axis:])), self._batch)
+        fields["eps"] = _shortest(settings.get("epsilon", 1e-5))
         is_centred = node.op_type == "LayerNormalization"
         return validate(LayerNorm, fields | {"bias": any(node.input[2:])}) if is_centred else validate(RmsNorm, fields)
 
@@ -158,19 +171,19 @@ class Layers:
             self._heads_apart(name, settings.get(f"{side}_num_heads"))
             for name, side in zip(node.input, ("q", "kv", "kv"), strict=False)
         )
-        if q[-1] != v[-1]:
-            raise NoLayer("values of another size")
-        keys = k[2] + (self._shape(node.input[4])[2] if any(node.input[4:5]) else 0)
-        return validate(
-            Attention, as_attention(q, (*k[:2], keys, k[3]), self._batch, Mask(bool(settings.get("is_causal"))))
-        )
+        past_keys = self._shape(node.input[4])[2] if any(node.input[4:5]) else 0
+        keys = past_keys + k[2]
+        mask = self._masks.of_attention(node, (q[2], keys), past_keys)
+        note_doubts(mask, self._found)
+        fields = as_attention(q, (*k[:2], keys, k[3]), self._batch, mask)
+        fields["value_size"] = None if v[-1] == q[-1] else v[-1]
+        fields["softcap"] = _shortest(settings.get("softcap", 0)) or None
+        return validate(Attention, fields)
 
     def _rotary(self, node: Any, settings: dict[str, Any]) -> Op:
         batch, heads, steps, size = self._heads_apart(node.input[0], settings.get("num_heads"))
-        return validate(
-            Rotary,
-            as_rows((batch, steps, heads * (settings.get("rotary_embedding_dim") or size)), batch) | {"heads": heads},
-        )
+        turned = settings.get("rotary_embedding_dim") or size
+        return validate(Rotary, as_rows((batch, steps, heads * turned), batch) | {"heads": heads})
 
     def _pool(self, node: Any, settings: dict[str, Any]) -> Op:
         fields, kind = self._image(node), MaxPool if "Max" in node.op_type else AvgPool
@@ -182,7 +195,7 @@ class Layers:
         return validate(kind, fields | window | {"ceil_mode": bool(settings.get("ceil_mode"))})
 
     def _mean(self, node: Any, settings: dict[str, Any]) -> Op:
-        axes = settings.get("axes", self._shapes.values.get("".join(node.input[1:]), ()))
+        axes = self._shapes.axes_of(node)
         if len(self._shapes.of(node.input[0]) or ()) != 4 or sorted(axis % 4 for axis in axes) != [2, 3]:
             raise NoLayer
         return self._pool(node, settings)
@@ -221,4 +234,6 @@ class Layers:
         units = settings.get("hidden_size") or self._shape(node.input[2])[-1]
         source = validate(Sequences, {"steps": steps, "features": features})
         fields = {"input": source, "batch": batch, "units": units, "direction": settings.get("direction", "forward")}
+        if not _has_pytorchs_cell(node, settings):
+            self._found.note(OTHER_CELL)
         return validate(OPS[node.op_type.lower()], fields)

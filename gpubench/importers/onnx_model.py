@@ -4,6 +4,7 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from gpubench.importers.attention import share_keys
 from gpubench.importers.found import Found
 from gpubench.importers.fusion import fuse
 from gpubench.importers.graph import Node, Value
-from gpubench.importers.masks import Mask
-from gpubench.importers.onnx_file import load_graph
+from gpubench.importers.onnx_file import load_graph, numbers_of
 from gpubench.importers.onnx_layers import Layers, Mismatch, NoLayer
+from gpubench.importers.onnx_masks import Masks
+from gpubench.importers.onnx_recipes import Recipes
 from gpubench.importers.onnx_shapes import Shapes, attributes
 from gpubench.importers.probing import ARITHMETIC
 from gpubench.importers.tally import tally
@@ -55,42 +57,36 @@ def _batch_of(model: Any, shapes: Shapes) -> int:
     """A recurrent layer says where its batch is. Otherwise it is the symbolic one, or the input's first axis."""
     for node in model.graph.node:
         if node.op_type in ("LSTM", "GRU", "RNN") and node.input and len(shape := shapes.of(node.input[0]) or ()) == 3:
-            return max(shape[not any(one.name == "layout" and one.i for one in node.attribute)], 1)
+            is_batch_first = any(one.name == "layout" and one.i for one in node.attribute)
+            return max(shape[0 if is_batch_first else 1], 1)
     first = shapes.of(shapes.inputs[0].name) if shapes.inputs else None
     return shapes.symbolic_batch or (first[0] if first else 0) or 1
 
 
 class _Graph:
-    def __init__(self, model: Any, shapes: Shapes, batch: int) -> None:
+    def __init__(self, model: Any, path: Path, shapes: Shapes, batch: int, found: Found) -> None:
         self._shapes, self._data, self._values = shapes, _data_inputs(model, shapes), dict[str, Value]()
         for node in model.graph.node:
             if self._data.intersection(node.input) and _KINDS.get(node.op_type) != "shape":
                 self._data.update(filter(None, node.output))
-        self._layers = Layers(shapes, self._data, batch)
+        self._masks = Masks(Recipes(model, shapes, self._data, partial(numbers_of, path=path)), shapes)
+        self._layers = Layers(shapes, self._masks, self._data, batch, found)
         self.nodes = [self._node(node) for node in model.graph.node if any(node.output) and node.op_type != "Constant"]
         for result in model.graph.output:
             self._value(result.name).is_result = True
 
     def _value(self, name: str) -> Value:
         if name not in self._values:
-            shape, element, known = (
-                self._shapes.of(name),
-                self._shapes.element_type(name),
-                self._shapes.values.get(name),
-            )
-            bits = re.search(r"\d+", {"bool": "8", "double": "64"}.get(element, element))
-            value = Value(shape, _DTYPES.get(element), max(int(bits[0]) // 8, 1) if bits else 4, name in self._data)
-            value.scalar = (
-                float(known.item()) if known is not None and known.size == 1 and known.dtype.kind in "fiu" else None
-            )
+            element, known = self._shapes.element_type(name), self._shapes.values.get(name)
+            value = Value(self._shapes.of(name), _DTYPES.get(element), _itemsize(element), name in self._data)
+            if known is not None and known.size == 1 and known.dtype.kind in "fiu":
+                value.scalar = float(known.item())
             self._values[name] = value
         return self._values[name]
 
     def _node(self, source: Any) -> Node:
-        inputs, output = (
-            [self._value(name) for name in source.input if name],
-            self._value(next(filter(None, source.output))),
-        )
+        inputs = [self._value(name) for name in source.input if name]
+        output = self._value(next(filter(None, source.output)))
         node = Node(_KINDS.get(source.op_type, "other"), str(source.op_type), _name(source), inputs, output)
         if not output.is_data:
             node.label += " (of constants)"
@@ -102,17 +98,17 @@ class _Graph:
                 self._classify(node, source)
         is_foreign = not re.match(r"ai\.onnx|com\.microsoft|$", source.domain) and node.kind == "other"
         if node.op is None and output.is_data and (is_foreign or _PRODUCT.search(source.op_type)):
-            node.product_flops = _product_flops(node)
-        if not node.op and node.kind != "softmax" and _is_causal(node, source):
-            output.mask = lambda plane: Mask(causal=True)
+            node.product_flops = 0 if is_foreign else _product_flops(node, source)
+        if node.kind in ("add", "sub", "where"):
+            output.mask = partial(self._masks.of_scores, source.output[0])
         return node
 
     def _classify(self, node: Node, source: Any) -> None:
         settings, kind, rank = attributes(source), source.op_type.lower(), len(node.inputs[0].shape or ())
-        axes = settings.get("axes", self._shapes.values.get("".join(source.input[1:]), ()))
-        if kind == "reducemean" and list(axes) in ([-1], [rank - 1]):
+        usual_axis = -1 if self._shapes.opset >= 13 else 1  # a softmax's
+        if kind == "reducemean" and self._shapes.axes_of(source) in ([-1], [rank - 1]):
             node.kind, node.inputs = "mean", node.inputs[:1]
-        elif kind == "softmax" and settings.get("axis", -1) in (-1, rank - 1):
+        elif kind == "softmax" and settings.get("axis", usual_axis) in (-1, rank - 1):
             node.kind = kind
         elif kind == "gelu" and settings.get("approximate") == "tanh":
             node.kind = "gelu_tanh"
@@ -134,30 +130,27 @@ class _Graph:
             return
         node.kind = "matmul" if node.op.stands_alone else "layer"
         if isinstance(node.op, Attention):
-            if any(source.input[3:4]) and node.inputs[3].mask and node.op.key_count >= node.op.steps:
-                node.op = node.op.model_copy(update={"causal": True})
             share_keys(node, *node.inputs[1:3])
 
 
-def _is_causal(node: Node, source: Any) -> bool:
-    """A mask is worked out as the model runs. A triangle, or positions compared with positions, makes it causal."""
-    compares = source.op_type.startswith(("Less", "Greater")) and all(
-        1 < one.size < node.output.size for one in node.inputs
-    )
-    shape = node.inputs[0].shape or () if node.inputs else ()
-    slices_a_square = (
-        source.op_type == "Slice" and not node.inputs[0].is_data and len(shape) == 4 and shape[2] == shape[3] > 1
-    )
-    is_triangle = source.op_type == "Trilu" or compares or slices_a_square
-    return is_triangle or (node.label != "Shape" and any(one.mask for one in node.inputs))
+def _itemsize(element: str) -> int:
+    """Most types have their bits in their names, as float16 and float8e4m3fn do."""
+    bits = re.search(r"\d+", {"bool": "8", "double": "64"}.get(element, element))
+    return max(int(bits[0]) // 8, 1) if bits else 4
 
 
-def _product_flops(node: Node) -> int:
+def _product_flops(node: Node, source: Any) -> int:
     """The FLOPs of a product that has no layer, or 0 if its shapes do not tell."""
-    first, others = node.inputs[0].shape, [one.shape for one in node.inputs[1:] if one.shape and len(one.shape) > 2]
-    if "Conv" in node.label:
-        return 2 * node.output.size * math.prod(others[0][1:]) if others else 0
-    return 2 * node.output.size * first[-1] if first and re.search("MatMul|Gemm", node.label) else 0
+    first = node.inputs[0]
+    if "Conv" in source.op_type:
+        weights = next((one.shape for one in node.inputs[1:] if one.shape and len(one.shape) > 2), None)
+        # Each of these elements meets one row of the weights.
+        elements = first.size if "Transpose" in source.op_type else node.output.size
+        return 2 * elements * math.prod(weights[1:]) if weights else 0
+    if not (first.shape and re.search("MatMul|Gemm", source.op_type)):
+        return 0
+    is_transposed = len(first.shape) > 1 and any(one.name == "transA" and one.i for one in source.attribute)
+    return 2 * node.output.size * first.shape[-2 if is_transposed else -1]
 
 
 def _rescale(found: Found, nodes: list[Node], fixed: int, batch: int) -> None:
@@ -168,7 +161,7 @@ def _rescale(found: Found, nodes: list[Node], fixed: int, batch: int) -> None:
                 f"--batch: the product '{node.name or node.label}' may have the batch in its rows or its columns; "
                 "export the model with a symbolic batch"
             )
-    found.notes.append(f"The model's fixed batch, {fixed}, was scaled to {batch}.")
+    found.note(f"The model's fixed batch, {fixed}, was scaled to {batch}.")
     for index, draft in enumerate(found.layers):
         name = "count" if draft.op.stands_alone else "batch"
         if (size := getattr(draft.op, name)) % fixed:
@@ -187,14 +180,14 @@ def read_model(path: Path, batch: int | None, sizes: dict[str, int], passes: tup
     shapes = Shapes(model, batch, sizes)
     own_batch = _batch_of(model, shapes)
     try:
-        nodes = _Graph(model, shapes, own_batch).nodes
+        nodes = _Graph(model, path, shapes, own_batch, found).nodes
     except Mismatch as mismatch:
         cause = "A Reshape before it may have a size frozen into it; export the model with that axis dynamic"
         raise ValueError(f"{mismatch}. {cause}") from None
     fuse(nodes, own_batch, found)
     tally(nodes, found, lambda _, op: passes or (op.all_passes() if op.optional_passes else None))
     if shapes.batch_symbol and not batch:
-        found.notes.append(f"The batch, '{shapes.batch_symbol}', is symbolic and was taken as 1; --batch sets it.")
-    elif batch and not shapes.batch_symbol and found.layers:
+        found.note(f"The batch, '{shapes.batch_symbol}', is symbolic and was taken as 1; --batch sets it.")
+    elif batch and batch != own_batch and not shapes.batch_symbol and found.layers:
         _rescale(found, nodes, own_batch, batch)
     return found

@@ -44,7 +44,8 @@ class Shapes:
         graph, self._model, self._sizes = model.graph, model, dict(sizes)
         self._versions = {entry.domain.replace("ai.onnx", "", 1): entry.version for entry in model.opset_import}
         self._types: dict[str, Any] = {}
-        self.values: dict[str, np.ndarray] = {}
+        self.values: dict[str, np.ndarray] = {}  # of small tensors
+        self.stored: dict[str, Any] = {}  # the tensors that the file holds, large or small
         self.batch_symbol: str | None = None
         self._reshaped = {
             n.output[0]: n.input[0] for n in graph.node if n.op_type == "Reshape" and n.input and n.output
@@ -85,6 +86,24 @@ class Shapes:
         number = self._types[name].tensor_type.elem_type if name in self._types else 0
         return str(onnx.TensorProto.DataType.Name(number)).lower() if number else "float"
 
+    def dtype_of(self, name: str) -> np.dtype:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(self._types[name].tensor_type.elem_type))
+
+    @property
+    def opset(self) -> int:
+        return int(self._versions.get("", 1))
+
+    def axes_of(self, node: Any) -> list[int]:
+        """A reduction's, which later opsets give as its second input."""
+        given = self.values.get(node.input[1], ()) if len(node.input) > 1 else ()
+        return list(attributes(node).get("axes", given))
+
+    def evaluate(self, node: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """The node's outputs. It goes into a graph, as for a bare node the evaluator would take the latest opset."""
+        ends = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (inputs, node.output))
+        evaluator = ReferenceEvaluator(helper.make_graph([node], "one", *ends), opsets=self._versions)
+        return [np.asarray(result) for result in evaluator.run(None, inputs)]
+
     def _drop_windows_past_the_image(self, node: Any) -> None:
         """In ceil mode, inference before opset 22 counts a window that starts in the padding. No runtime does."""
         settings = attributes(node)
@@ -95,7 +114,8 @@ class Shapes:
         for name in filter(None, node.output):
             dims = self._types[name].tensor_type.shape.dim[2:]
             for dim, size, stride, before in zip(dims, sizes, strides, pads, strict=False):
-                dim.dim_value -= (dim.dim_value - 1) * stride >= size + before
+                if (dim.dim_value - 1) * stride >= size + before:
+                    dim.dim_value -= 1
 
     def _require_same_size(self, node: Any) -> None:
         """Inference takes a Reshape at its word, though the batch at which it was exported may be frozen into it."""
@@ -137,11 +157,13 @@ class Shapes:
         if unsized := [name for name in left if name != self.batch_symbol]:
             flags = " ".join(f"--dim {name}=N" for name in unsized)
             raise ValueError(f"its input has symbolic dimensions other than the batch; give their sizes with {flags}")
-        self._sizes |= {self.batch_symbol: batch or 1} if self.batch_symbol else {}
+        if self.batch_symbol:
+            self._sizes[self.batch_symbol] = batch or 1
         self._types |= {value.name: self._sized(value.type) for value in self.inputs}
 
     def _constant(self, name: str, tensor: Any) -> None:
         self._types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        self.stored[name] = tensor
         if math.prod(tensor.dims) <= _MOST_COMPUTED and tensor.data_location != onnx.TensorProto.EXTERNAL:
             with suppress(ValueError, TypeError, KeyError):  # its data is absent
                 self.values[name] = numpy_helper.to_array(tensor)
@@ -166,9 +188,4 @@ class Shapes:
         is_small = all(shape is not None and math.prod(shape) <= _MOST_COMPUTED for shape in shapes)
         may_loop = any(attribute.HasField("g") for attribute in node.attribute)
         if is_small and not may_loop and known.keys() == set(given):
-            # Given a bare node, the evaluator would take the latest opset.
-            ends = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (known, node.output))
-            results = ReferenceEvaluator(helper.make_graph([node], "one", *ends), opsets=self._versions).run(
-                None, known
-            )
-            self.values |= dict(zip(node.output, map(np.asarray, results), strict=True))
+            self.values |= dict(zip(node.output, self.evaluate(node, known), strict=True))

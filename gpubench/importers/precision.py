@@ -1,5 +1,6 @@
 """Gives an imported model the weights and the dtype that its config or the command line asks for."""
 
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from gpubench.importers.graph import Node
 from gpubench.importers.hugging_face.quantisation import Scheme, published_scheme, quantised_by
 from gpubench.importers.hugging_face.reader import table_in
 from gpubench.importers.weights import NONE, stored_as, usual_group, usually_quantised
-from gpubench.ops import Case
+from gpubench.ops import PRECISIONS, Case
 from gpubench.suite.selection import in_a_model
 
 
@@ -30,7 +31,7 @@ def set_weights(found: Found, scheme: Scheme | None, weights: str | None) -> Non
     """As the scheme has them, or else as --weights does."""
     if weights and not found.graph:
         raise ValueError("--weights is for models; for a list of shapes, set weights in the suite's layers")
-    trains = any("gradient" in (draft.passes or draft.op.passes) for draft in found.layers)
+    trains = any(name != "forward" for draft in found.layers for name in draft.passes or draft.op.passes)
     if weights not in (None, NONE) and trains:
         raise ValueError("--weights: quantised layers have no backward pass; add --mode inference")
     if scheme and trains:
@@ -61,6 +62,11 @@ def _store(found: Found, nodes: list[Node], weights: str, group: int | None) -> 
 
 
 def set_dtype(found: Found, dtype: str) -> None:
+    """What is left out changes its size too, or its share of the traffic would."""
+    before = statistics.mode(draft.dtype for draft in found.layers)
+    growth = PRECISIONS[dtype].output.itemsize / PRECISIONS[before].output.itemsize
+    for kind, one in found.omissions.items():
+        found.omissions[kind] = one.model_copy(update={"bytes": round(one.bytes * growth)})
     for place, draft in enumerate(found.layers):
         case = Case(draft.op, "forward", dtype)
         case = in_a_model(case) if found.is_model else case

@@ -1,4 +1,4 @@
-"""Tells which kind of file a source is."""
+"""Hands a source to its reader, and applies the options of an import to what that finds."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpubench.errors import blaming, missing_extra
 from gpubench.importers.benchdnn import is_list, read_descriptors
+from gpubench.importers.formats import is_onnx_model
 from gpubench.importers.found import Found
 from gpubench.importers.hugging_face import Mode, Step, read_config
 from gpubench.importers.precision import scheme_for, set_dtype, set_weights
@@ -16,52 +17,12 @@ from gpubench.suite import limits
 from gpubench.suite.selection import Selection, named_dtypes
 from gpubench.text import read_text
 
-_FROM_PYTORCH = "build the model in a Python function and import model.py:build, or save it with torch.export.save"
-_TO_ONNX = "convert it to ONNX"
-_AS_CSV = "save the sheet as CSV"
-# Formats that people bring, by their endings: what each is, and what to do instead.
-_NOT_READ = {
-    **dict.fromkeys((".pt", ".pth", ".ckpt", ".pkl"), ("a PyTorch file", _FROM_PYTORCH)),
-    ".safetensors": ("a safetensors file, which holds weights and no graph", _FROM_PYTORCH),
-    **dict.fromkeys((".h5", ".hdf5", ".keras"), ("a Keras model", _TO_ONNX)),
-    **dict.fromkeys((".pb", ".pbtxt"), ("a TensorFlow graph", _TO_ONNX)),
-    ".tflite": ("a TensorFlow Lite model", _TO_ONNX),
-    ".gguf": ("a GGUF model", _TO_ONNX),
-    **dict.fromkeys((".prototxt", ".caffemodel"), ("a Caffe model", _TO_ONNX)),
-    **dict.fromkeys((".engine", ".plan"), ("a TensorRT engine", "import the ONNX model that it was built from")),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls"), ("an Excel workbook", _AS_CSV)),
-    ".ods": ("an OpenDocument spreadsheet", _AS_CSV),
-    ".parquet": ("a Parquet table", "save it as CSV"),
-    ".py": ("Python", "name the function that builds the model, as in model.py:build"),
-    ".toml": ("a suite already", "give it to gpubench run"),
-    ".gz": ("compressed with gzip", "unpack it first"),
-    ".zip": ("a zip archive, as PyTorch's files and Excel's workbooks also are", "unpack or export it first"),
-}
 _CONFIG_MODES: dict[str, Mode] = {
     "prefill": "prefill",
     "inference": "prefill",
     "decode": "decode",
     "training": "training",
 }
-_BY_OPENING = {
-    b"PK\x03\x04": ".zip",
-    b"\x1f\x8b": ".gz",
-    b"GGUF": ".gguf",
-    b"\x89HDF": ".h5",
-    b"\xd0\xcf\x11\xe0": ".xls",
-}
-
-
-def _is_onnx(path: Path) -> bool:
-    """Whether the file is an ONNX model. ValueError for a known format that import does not read."""
-    with path.open("rb") as file:
-        opening, ending = file.read(8), path.suffix.lower()
-    is_model = opening.startswith(b"\x08")  # the number of its IR version
-    if ending not in _NOT_READ or (is_model and ending == ".pb"):
-        ending = next((known for mark, known in _BY_OPENING.items() if opening.startswith(mark)), "")
-    if ending:
-        raise ValueError("it is {}, which import does not read; {}".format(*_NOT_READ[ending]))
-    return is_model or path.suffix.lower() == ".onnx"
 
 
 def is_module(source: str) -> bool:
@@ -84,10 +45,12 @@ def read_source(
     dtype: str | None = None,
 ) -> Found:
     """Reads a model, table or list as layers, or raises InputError. `sizes` fix ONNX's symbolic dimensions."""
-    path, scheme, weights = file_of(path), None, None if weights is None else weights_name(weights)
+    path, scheme = file_of(path), None
+    weights = None if weights is None else weights_name(weights)
     dtypes = named_dtypes(Selection(dtypes=[] if dtype is None else [dtype]))
     with blaming(str(path)):
-        is_config, is_onnx = path.suffix.lower() == ".json", not is_module(str(path)) and _is_onnx(path)
+        is_config = path.suffix.lower() == ".json"
+        is_onnx = not is_module(str(path)) and is_onnx_model(path)
         if sizes and not is_onnx:
             raise ValueError("--dim is for ONNX models")
         if not is_config and (steps or mode == "decode"):
@@ -101,6 +64,8 @@ def read_source(
             with missing_extra("onnx", "importing an ONNX model"):
                 from gpubench.importers.onnx_model import read_model
             found = read_model(path, batch, sizes or {}, None if mode in (None, "training") else ("forward",))
+            if mode is None:
+                found.note("This is a training step; import with --mode inference for the forward pass.")
         else:
             found = _read_module(str(path), mode) if is_module(str(path)) else _read_list(path, bool(batch), mode)
             found = _at_batch(found, batch) if batch else found
@@ -124,7 +89,8 @@ def _within_block(name: str) -> str:
 
 
 def _read_module(source: str, mode: str | None) -> Found:
-    Path(source if source.lower().endswith(".pt2") else source.rpartition(":")[0]).open("rb").close()
+    path = Path(source if source.lower().endswith(".pt2") else source.rpartition(":")[0])
+    path.open("rb").close()  # so that a missing file is reported before PyTorch, which takes seconds, is loaded
     with missing_extra("torch", "importing a PyTorch module"):
         from gpubench.importers.pytorch.model import read_module
     return read_module(source, None if mode is None else mode == "training")
@@ -134,6 +100,8 @@ def _read_list(path: Path, has_batch: bool, mode: str | None) -> Found:
     if mode:
         raise ValueError("--mode is for models; for a list of shapes, run the suite with --pass")
     text = read_text(path, limits.FILE_BYTES)
+    if not text.strip():
+        raise ValueError("the file is empty")
     limits.require_within(text.count("\n"), limits.TABLE_ROWS, "lines")
     is_table = path.suffix.lower() in (".csv", ".tsv") or not is_list(text)
     return read_shapes(text, has_batch) if is_table else read_descriptors(text, path)

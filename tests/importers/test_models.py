@@ -177,6 +177,16 @@ def test_pytorchs_own_transformer_layer_is_read_with_its_relu_folded_in(workdir)
     assert layers["linear1"].relu and layers["self_attn.attention"].heads == 2 and layers["self_attn.dense"].batch == 3
 
 
+def test_an_rnn_with_relu_is_noted(workdir):
+    Path("model.py").write_text(BUILD.format("nn.RNN(8, 6, nonlinearity='relu'), torch.rand(5, 2, 8)"))
+    assert "activations of its own" in read_source(Path("model.py:build")).notes[0]
+
+
+def test_a_step_that_trains_only_weights_cannot_be_quantised(workdir):
+    with pytest.raises(InputError, match="add --mode inference"):
+        built("nn.Linear(128, 8), torch.rand(2, 128)", weights="int4")
+
+
 def test_a_recurrent_layer_has_pytorchs_parameters_and_a_projected_one_is_left_out(workdir):
     (layer,) = built("nn.LSTM(8, 6, bidirectional=True), torch.rand(5, 2, 8)").layers
     assert layer.op.parameters == sum(one.numel() for one in nn.LSTM(8, 6, bidirectional=True).parameters())

@@ -63,13 +63,47 @@ def test_an_empty_cache_is_a_size(workdir):
 def test_the_fused_nodes_of_opset_23_are_layers(workdir):
     inputs = "float[2,5,32] x, float[2,9,16] k, float[2,9,16] v, float[2,5,4] c, float[2,5,4] s"
     body = """n = RMSNormalization(x, w)  q = RotaryEmbedding<num_heads=4>(n, c, s)
-        y = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v)"""
+        y = Attention<q_num_heads=4, kv_num_heads=2>(q, k, v)"""
     norm, rotary, attention = (layer.op for layer in layers(inputs, body, opset=23, w=(32,)))
     assert (norm.name, norm.input.shape, rotary.heads, rotary.input.shape) == ("rms_norm", (5, 32), 4, (5, 32))
-    assert (attention.batch, attention.heads, attention.kv_heads, attention.keys, attention.causal) == (
-        2,
-        4,
-        2,
-        9,
-        True,
+    assert (attention.batch, attention.heads, attention.kv_heads, attention.keys) == (2, 4, 2, 9)
+
+
+def test_an_attention_node_keeps_its_soft_cap_and_the_size_of_its_values(workdir):
+    (layer,) = layers("float[1,2,3,4] x, float[1,2,3,6] v", "y = Attention<softcap=30.0>(x, x, v)", opset=23)
+    assert (layer.op.softcap, layer.op.value_size) == (30, 6)
+
+
+@pytest.mark.parametrize(("opset", "ops"), [(11, ["conv"]), (13, ["conv", "softmax"])])
+def test_an_old_softmax_is_not_over_the_last_axis(workdir, opset, ops):
+    read = layers("float[1,2,3,3] x", "c = Conv(x, w) y = Softmax(c)", opset=opset, w=(5, 2, 1, 1))
+    assert [layer.op.name for layer in read] == ops
+
+
+def test_products_that_are_left_out_have_their_true_size(workdir):
+    body = (
+        """c = ConvTranspose<strides=[2,2,2]>(x, w)  d = Cast<to=11>(a)  g = Gemm<transA=1>(d, d)  y = MatMul(a, v)"""
     )
+    layers("float[1,2,3,3,3] x, float[7,3] a", body, w=(2, 5, 2, 2, 2), v=(3, 4))
+    flops = {one.what: one.flops for one in read_source(Path("m.onnx")).omissions.values() if one.products}
+    assert flops == {"ConvTranspose (3D)": 2 * 27 * 2 * 5 * 8, "Gemm (double)": 2 * 3 * 3 * 7}
+
+
+def test_another_dtype_changes_the_size_of_what_is_left_out_too(workdir):
+    layers("float[2,3] x", "c = Concat<axis=1>(x, x) y = MatMul(c, w)", w=(6, 4))
+    (wide,), (narrow,) = (read_source(Path("m.onnx"), dtype=name).omissions.values() for name in (None, "float16"))
+    assert (wide.bytes, narrow.bytes) == (24 * 4, 24 * 2)
+
+
+@pytest.mark.parametrize(
+    ("cell", "gates", "is_noted"),
+    [
+        ('RNN<activations=["Tanh"]>', 1, False),
+        ('RNN<activations=["Relu"]>', 1, True),
+        ("GRU<linear_before_reset=1>", 3, False),
+        ("GRU", 3, True),
+    ],
+)
+def test_a_recurrent_cell_that_is_not_pytorchs_is_noted(workdir, cell, gates, is_noted):
+    layers("float[5,2,3] x", f"y = {cell}(x, w, r)", w=(1, 4 * gates, 3), r=(1, 4 * gates, 4))
+    assert ("of its own" in " ".join(read_source(Path("m.onnx")).notes)) == is_noted

@@ -74,6 +74,11 @@ class Call:
         returned = tensors_among([self.result])
         return returned + [one for one in self.written if not any(one is other for other in returned)]
 
+    @property
+    def only_borrows_a_shape(self) -> bool:
+        """Whether it reads nothing of its first argument but its shape or dtype, as zeros_like and new_ones do."""
+        return self.name.endswith("_like") or self.name.startswith("new_")
+
     @cached_property
     def is_view(self) -> bool:
         """Whether its result is an argument's elements, where they are."""

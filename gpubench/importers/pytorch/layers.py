@@ -11,6 +11,8 @@ from gpubench.importers.pytorch.calls import Call
 from gpubench.ops import OPS, BatchNorm, Dense, Embedding, GroupNorm, Matmul, Op, Sequences
 from gpubench.suite.schema import validate
 
+_RMS_EPS = 2.0**-23  # float32's epsilon, which rms_norm takes if it is given none
+
 
 class AtenCall:
     """A call, with what the graph knows of it."""
@@ -27,14 +29,17 @@ class AtenCall:
         values, axes = list(self[name]), len(self.shape) - 2
         if axes not in (1, 2):
             raise ValueError(f"{axes}D")
-        return [fill, *values * (axes // len(values))][-2:]
+        values = values * axes if len(values) == 1 else values
+        if len(values) != axes:
+            raise ValueError("no batch")
+        return [fill, *values][-2:]
 
 
 def backward_passes(call: Call) -> frozenset[str]:
     """Those that the call's operands ask for. A product's first has the gradient pass, its second the coefficient."""
     if call.name in RECURRENT:  # whose gradient pass goes back through the steps, as its weights need too
         has_learning = any(one.requires_grad for one in call["params"])
-        return frozenset(["gradient", *["coefficient"] * has_learning])
+        return frozenset(["gradient", "coefficient"] if has_learning else ["gradient"])
     maker = MAKERS.get(call.name)
     if maker not in (_linear, _product, _convolution):
         return frozenset(["coefficient" if maker is _embedding else "gradient"])
@@ -51,7 +56,8 @@ def _linear(call: AtenCall) -> Op:
 
 def _product(call: AtenCall) -> Op:
     *bias, left, right = call.tensors
-    a, b = (1, *left.shape)[-max(left.ndim, 2) :], (*right.shape, 1)[: max(right.ndim, 2)]
+    a = (1, *left.shape) if left.ndim == 1 else tuple(left.shape)
+    b = (*right.shape, 1) if right.ndim == 1 else tuple(right.shape)
     if len(b) == 2 and not call.is_data(right):
         return validate(Dense, as_rows(a, call.batch) | {"units": b[1], "bias": bool(bias)})
     return validate(
@@ -84,7 +90,8 @@ def _pool(call: AtenCall) -> Op:
         "stride": call.pair("stride", 1) if call["stride"] else kernel,
         "padding": call.pair("padding", 0),
     }
-    return validate(OPS[call.name[:8]], as_image(call.shape) | window | {"ceil_mode": call["ceil_mode"]})
+    kind = OPS["max_pool" if call.name.startswith("max") else "avg_pool"]
+    return validate(kind, as_image(call.shape) | window | {"ceil_mode": call["ceil_mode"]})
 
 
 def _global_pool(call: AtenCall) -> Op:
@@ -99,9 +106,8 @@ def _global_pool(call: AtenCall) -> Op:
 
 def _row_norm(call: AtenCall) -> Op:
     axes = len(call["normalized_shape"])
-    fields = as_rows((*call.shape[:-axes], math.prod(call.shape[-axes:])), call.batch) | {
-        "eps": call["eps"] or 2.0**-23
-    }
+    fields = as_rows((*call.shape[:-axes], math.prod(call.shape[-axes:])), call.batch)
+    fields["eps"] = call["eps"] or _RMS_EPS
     if "rms" in call.name:
         return validate(OPS["rms_norm"], fields)
     return validate(OPS["layer_norm"], fields | {"bias": call["bias"] is not None})
@@ -140,7 +146,7 @@ def recurrent_layers(call: AtenCall) -> list[Op]:
     if call.name == "lstm" and len(call["params"][1]) != 4 * units:
         raise ValueError("projected")
     fields = {"batch": batch, "units": units, "direction": "both" if both else "forward"}
-    widths = [call.shape[2], *[units * (1 + both)] * (call["num_layers"] - 1)]
+    widths = [call.shape[2]] + [2 * units if both else units] * (call["num_layers"] - 1)
     return [validate(kind, fields | {"input": Sequences(steps=steps, features=width)}) for width in widths]
 
 

@@ -5,7 +5,7 @@ on no weight and no random number keeps a recipe, which is worked out on the CPU
 The one exception is a router's choices, which are made up so that a loop over experts can run.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gpubench.importers.masks import Mask
+from gpubench.importers.masks import MOST_ELEMENTS, MOST_SLABS, Mask, MaskReader, mask_of
 from gpubench.importers.pytorch.calls import Call, memory_of, name_of, tensors_among
-from gpubench.importers.pytorch.masks import MOST_META_SLABS, mask_of
-from gpubench.importers.pytorch.recipes import MOST_ELEMENTS, Evaluator, Recipe, even_choices, with_each
+from gpubench.importers.pytorch.masks import seen_in
+from gpubench.importers.pytorch.recipes import Evaluator, Recipe, even_choices, with_each
 
 _MASKING = ("add", "sub", "where", "masked_fill", "maximum")  # which hide a score whatever its value
 _OVERWRITING = ("fill", "zero", "copy")
@@ -41,15 +41,18 @@ class MetaDevice:
     def has_guessed(self) -> bool:
         return self._mode.has_guessed
 
-    def mask_reader(self, tensor: Any) -> Callable[[tuple[int, ...]], Mask | None] | None:
+    def mask_reader(self, tensor: Any) -> MaskReader | None:
         """For the tensor as it is now. Equal masks have one recipe, so a model's blocks share one reading."""
         recipe = self._mode.recipe_of(tensor)
         return partial(self._mask, recipe) if recipe and not recipe.is_guess else None
 
     def _mask(self, recipe: Recipe, plane: tuple[int, ...]) -> Mask | None:
         if (recipe, plane) not in self._masks:
+            evaluator = Evaluator()
             try:
-                self._masks[recipe, plane] = mask_of(partial(Evaluator().rows, recipe), plane, MOST_META_SLABS)
+                self._masks[recipe, plane] = mask_of(
+                    lambda rows: seen_in(evaluator.rows(recipe, rows)), plane, MOST_SLABS
+                )
             except (OverflowError, RecursionError):
                 self._masks[recipe, plane] = None
         return self._masks[recipe, plane]
@@ -162,7 +165,7 @@ class _Recipes(TorchDispatchMode):
             return None
         recipes = {id(one): self.recipe_of(one) for one in call.inputs}
         unknown = [one for one in call.inputs if not recipes[id(one)]]
-        is_overwritten = call.name in _OVERWRITING or call.name.endswith("_like") or call.name.startswith("new_")
+        is_overwritten = call.name in _OVERWRITING or call.only_borrows_a_shape
         lacking = [one for one in unknown if not (is_overwritten and one is call.args[0])]
         is_masked = call.name in _MASKING and len(lacking) == 1 < len(call.inputs) and lacking[0].is_floating_point()
         if lacking and not is_masked:

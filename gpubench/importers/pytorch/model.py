@@ -13,7 +13,7 @@ from gpubench.errors import Refusal
 from gpubench.importers.expert_loops import join_expert_loops
 from gpubench.importers.experts import join_experts
 from gpubench.importers.flow import Flow, has_a_matrix
-from gpubench.importers.found import Found
+from gpubench.importers.found import OTHER_CELL, Found
 from gpubench.importers.fusion import fuse
 from gpubench.importers.graph import Node
 from gpubench.importers.pytorch.calls import memory_of
@@ -58,6 +58,8 @@ def recognised(traced: Trace, parameters: Iterable[Any], skips_idle_experts: boo
     fuse(traced.nodes, traced.batch, found)
     if traced.has_guessed:
         _require_only_experts_guessed(Flow(traced.nodes))
+    if any(node.op and node.label == "rnn_relu" for node in traced.nodes):
+        found.note(OTHER_CELL)
     reconcile(traced)
     return found
 

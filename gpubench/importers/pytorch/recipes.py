@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from gpubench.importers.masks import MOST_ELEMENTS
 from gpubench.importers.pytorch.calls import name_of
 
-MOST_ELEMENTS = 2**28  # of a tensor that is worked out whole
 _RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "slice", "alias", "detach", "clone", "expand")
 
 

@@ -1,6 +1,5 @@
 """Builds the graph of a step from its calls. Every call is kept, whatever it depends on and whoever reads it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gpubench.importers.graph import Backward, Gap, Node, Value, Weight, as_rows
-from gpubench.importers.masks import Mask
+from gpubench.importers.masks import Mask, MaskReader
 from gpubench.importers.probing import ARITHMETIC
 from gpubench.importers.pytorch.calls import Call, memory_of
 from gpubench.importers.pytorch.layers import MAKERS, RECURRENT, AtenCall, backward_passes, recurrent_layers
@@ -34,8 +33,6 @@ _KINDS = {
 # The operators that the graph wants as one call, though PyTorch may run them as several.
 WHOLE = (*MAKERS, *RECURRENT, "scaled_dot_product_attention", "dropout")
 _PACKED = {"_weight_int4pack_mm": "int4", "_weight_int8pack_mm": "int8"}  # by how their names start
-
-MaskReader = Callable[[tuple[int, ...]], Mask | None]
 
 
 class Recording:
@@ -110,8 +107,8 @@ class Recording:
     def _operands(self, call: Call, kind: str) -> list[Value]:
         """Arithmetic has its plain numbers among them. A tensor that only lends its shape is not."""
         if kind not in ARITHMETIC:
-            is_like = call.name.endswith("_like") or call.name.startswith("new_")
-            return [self.value(tensor) for tensor in call.inputs[is_like or call.name == "copy" :]]
+            read = call.inputs[1:] if call.only_borrows_a_shape or call.name == "copy" else call.inputs
+            return [self.value(tensor) for tensor in read]
         given = [one for name, one in call.arguments.items() if name not in ("alpha", "out")]
         return [self._operand(one) for one in given if isinstance(one, torch.Tensor | int | float)]
 
@@ -125,7 +122,7 @@ class Recording:
 
     def _reads_what_nothing_wrote(self, call: Call) -> bool:
         """So it looks when an extension or a Triton kernel fills a tensor that was made empty."""
-        if call.name.endswith("_like") or call.name.startswith("new_") or call.is_unknown:
+        if call.only_borrows_a_shape or call.is_unknown:
             return False
         read = (one for one in call.inputs if one.numel() and not any(one is other for other in call.outputs))
         writes = (self._writes.get(memory_of(tensor)) for tensor in read)
@@ -194,11 +191,17 @@ class Recording:
             return None if given is None else self._reader(given, (queries, keys))
         # All but the GPU's flash kernel line the first query up with the first key, so later keys are never seen.
         seen = keys if call.name.endswith("flash_attention") else queries
-        return lambda plane: Mask(True, keys=seen) if queries <= keys else Mask(is_exact=False)
+        return lambda plane: Mask(causal=True, keys=seen) if queries <= keys else Mask(is_exact=False)
 
     def _reader(self, tensor: Any, own_plane: tuple[int, ...]) -> MaskReader:
         """Real values are read now, while they exist. Those on the meta device wait until they are wanted."""
         with _disable_current_modes():
             mask = None if tensor.is_meta else mask_in(tensor, own_plane)
         later = self._meta.mask_reader(tensor) if self._meta and tensor.is_meta else None
-        return lambda plane: None if plane != own_plane else later(plane) if later else mask
+
+        def read(plane: tuple[int, ...]) -> Mask | None:
+            if plane != own_plane:
+                return None
+            return later(plane) if later else mask
+
+        return read
