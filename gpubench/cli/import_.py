@@ -1,3 +1,4 @@
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -7,6 +8,7 @@ from typer import Argument, Option
 
 from gpubench.cli import options as o
 from gpubench.errors import InputError
+from gpubench.text import printable
 
 
 class Mode(StrEnum):
@@ -14,6 +16,19 @@ class Mode(StrEnum):
     inference = "inference"
     decode = "decode"
     training = "training"
+
+
+def _sizes(settings: list[str]) -> dict[str, int]:
+    """What --dim gives."""
+    sizes: dict[str, int] = {}
+    for setting in settings:
+        parts = re.fullmatch(r"(.+)=([0-9]{1,10})", setting)
+        if not parts or int(parts[2]) >= 2**31:
+            raise InputError(f"--dim: expected a name and a size, such as height=224; got {setting:.80}")
+        if parts[1] in sizes:
+            raise InputError(f"--dim: {parts[1]} is given twice")
+        sizes[parts[1]] = int(parts[2])
+    return sizes
 
 
 def import_(
@@ -54,14 +69,9 @@ def import_(
     from gpubench.importers import read_source
     from gpubench.importers.saving import as_suite, name_of, write_results, write_suite
     from gpubench.importers.source import file_of
-    from gpubench.suite.writer import clean
 
     file = file_of(file)
-    sizes = {name: size for name, _, size in (text.rpartition("=") for text in dim or ())}
-    if not all(name and size.isdecimal() and int(size[:12]) < 2**31 for name, size in sizes.items()):
-        raise InputError(f"--dim: expected a name and a size, such as height=224; got {' '.join(dim or ())}")
-    dims = {name: int(size) for name, size in sizes.items()}
-    found = read_source(file, batch, dims, mode and mode.value, steps, weights, dtype)
+    found = read_source(file, batch, _sizes(dim or []), mode and mode.value, steps, weights, dtype)
     if found.times and not (out and out.suffix.lower() == ".toml"):
         if batch:
             raise InputError("--batch: published times hold only for their own batch")
@@ -70,9 +80,9 @@ def import_(
         raise InputError("--device chooses among published times, but this import writes a suite")
     else:
         written = [write_suite(found, file, out or Path(f"{name_of(file)}.toml"), force)]
-    print("\n".join([*written, *map(clean, found.notes), *found.left_out_lines()]))
-    if not found.times and (left_out := as_suite(found, file)[0].left_out):
-        print(
-            f"WARNING: {left_out}" if left_out.products else left_out,
-            file=sys.stderr if left_out.products else sys.stdout,
-        )
+    print("\n".join([*written, *map(printable, found.notes), *found.left_out_lines()]))
+    left_out = None if found.times else as_suite(found, file)[0].left_out
+    if left_out and left_out.products:
+        print(f"WARNING: {left_out}", file=sys.stderr)
+    elif left_out:
+        print(left_out)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpubench.errors import blaming
-from gpubench.importers.descriptors import READERS, driver_of
+from gpubench.importers.descriptors import READERS, Problem, driver_of
 from gpubench.importers.found import Found
 from gpubench.suite import limits
 from gpubench.suite.names import choose
@@ -22,6 +22,7 @@ _PASSES = {
     "bwd_d": "gradient",
     **dict.fromkeys(("bwd_w", "bwd_wb"), "coefficient"),
 }
+_BY_ROWS = ("ab", "abc", "abcd", "abx", "any")  # the tags of a matrix that is not transposed
 _MOST_INCLUDED = 1000  # files
 
 
@@ -35,6 +36,8 @@ class _Options:
     types: tuple[str, ...] = ("f32",)
     is_tf32: bool = False
     relu: bool = False
+    stag: tuple[str, ...] = ()  # the layouts of the input
+    wtag: tuple[str, ...] = ()  # and of the weights
     match: str = ""
 
 
@@ -58,9 +61,9 @@ def is_list(text: str) -> bool:
     return any(re.match(r"--[a-z]", word) or driver_of(word) for word in first)
 
 
-def read_descriptors(text: str, path: Path = Path()) -> Found:
+def read_descriptors(text: str, path: Path) -> Found:
     """Reads a benchdnn list. Included files are found from `path`, whose folder or name may give the driver."""
-    names = [path.absolute().parent.name, *path.name.split("_")[1:2]]
+    names = [path.absolute().parent.name, *path.name.split("_")[1:2]]  # as in conv/ and test_conv_all
     reader = _Reader(_Options(next((name for name in names if name in _DRIVERS), None)))
     reader.read(text, (path,))
     return reader.found
@@ -82,6 +85,7 @@ class _Reader:
                     self._add(word)
 
     def _include(self, name: str, paths: tuple[Path, ...]) -> None:
+        # oneDNN's lists name files that are beside an including one, or up to two folders above it.
         places = [folder / name for path in paths for folder in (path.parent, *path.absolute().parents[1:3])]
         if (path := next(filter(Path.is_file, places), None)) is None:
             raise ValueError(f"--batch={name}: there is no such file beside this one")
@@ -116,10 +120,10 @@ class _Reader:
             if values not in ((), ("relu",)):
                 self.found.left_out[f"the fused post-op {given}"] += 1
             return options
-        if name in ("stag", "wtag") and options.driver == "matmul" and not set(values) <= {"ab", "abc", "abx", "any"}:
-            raise ValueError(f"{word}: a transposed operand is not read from this list; use a table with a_t and b_t")
         self.found.left_out[f"the option {word}"] += 1
-        return options
+        if name == "stag":
+            return replace(options, stag=values)
+        return replace(options, wtag=values) if name == "wtag" else options
 
     def _add(self, descriptor: str) -> None:
         options, found = self._options, self.found
@@ -130,20 +134,33 @@ class _Reader:
             is_chosen = re.search(options.match, descriptor)
         except re.error as error:
             raise ValueError(f"--match: {error}") from None
-        problem = READERS[driver](descriptor) if is_chosen else None
-        if is_chosen and problem is None:
-            found.leave("3D convolution", is_product=True)
-        if problem is None:
+        if not is_chosen:
             return
-        op, passes = problem.op, tuple(dict.fromkeys(_PASSES[direction] for direction in options.directions))
-        if not op.stands_alone:
-            bias = any(direction in ("fwd_b", "bwd_wb") for direction in options.directions)
-            op = op.model_copy(update={"bias": bias, "relu": options.relu})
-        for dtype in self._dtypes():
-            for batch in (0,) if op.stands_alone else options.batches:
-                sized = op.with_batch(batch) if batch else op
-                found.add(problem.name, sized, problem.repeat, None if op.stands_alone else passes or None, dtype)
+        if (problem := READERS[driver](descriptor)) is None:
+            found.leave("3D convolution", is_product=True)
+        elif problem.op.stands_alone:
+            self._add_product(problem)
+        else:
+            self._add_layer(problem)
         limits.require_within(len(found.layers), limits.TABLE_ROWS, "or more problems")
+
+    def _add_product(self, problem: Problem) -> None:
+        options = self._options
+        if tags := [tag for tag in (*options.stag, *options.wtag) if tag not in _BY_ROWS]:
+            raise ValueError(f"the layout {tags[0]:.40} is not read from this list; use a table with a_t and b_t")
+        if options.relu:
+            self.found.left_out["the fused post-op relu"] += 1
+        for dtype in self._dtypes():
+            self.found.add(problem.name, problem.op, problem.repeat, None, dtype)
+
+    def _add_layer(self, problem: Problem) -> None:
+        options = self._options
+        passes = tuple(dict.fromkeys(_PASSES[direction] for direction in options.directions))
+        bias = any(direction in ("fwd_b", "bwd_wb") for direction in options.directions)
+        op = problem.op.model_copy(update={"bias": bias, "relu": options.relu})
+        for dtype in self._dtypes():
+            for batch in options.batches:
+                self.found.add(problem.name, op.with_batch(batch or op.batch), problem.repeat, passes or None, dtype)
 
     def _dtypes(self) -> list[str]:
         """A type is one name, or one for each tensor, of which the first two are the operands'."""

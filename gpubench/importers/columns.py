@@ -5,37 +5,38 @@ import re
 from gpubench.importers.table import Sheet, column_name
 from gpubench.ops import PASSES
 
-PAIRS = {
-    "filter": "filter kernel kernel_size filter_size k",
-    "pad": "pad padding pads",
-    "stride": "stride strides",
-    "dilation": "dilation dilations",
-}
-
+_PAIRS = ("filter", "pad", "stride", "dilation")  # which have a column for each axis
+_INPUT, _OUTPUT = "input in ifmap image", "output out ofmap"
+_FILTER, _PAD = "filter kernel kernel_size filter_size", "pad padding pads"
+_STRIDE, _DILATION = "stride strides", "dilation dilations"
 _AXES = {"h": ("h", "height", "y"), "w": ("w", "width", "x")}
 
 
-def _along(words: str, axis: str, alone: bool = False) -> str:
-    """A size's headings for one axis, and with `alone`, those that stand for both."""
-    forms = [f"{word}_{end} {word}{end} {end}{word} {end}_{word}" for word in words.split() for end in _AXES[axis]]
-    return " ".join([*forms, *(word for word in words.split() if alone and word != "k")])
+def _along(words: str, axis: str) -> str:
+    """A size's headings for one axis, such as pad_h, padh, hpad and h_pad."""
+    forms = (f"{word}_{end} {word}{end} {end}{word} {end}_{word}" for word in words.split() for end in _AXES[axis])
+    return " ".join(forms)
 
 
 # For each kind of table, the headings that a column may have. One that starts with "?" is optional.
+# A heading that stands under both axes, such as stride, gives both.
 _COLUMNS = {
     "conv": {
-        **{axis: f"{axis} {_AXES[axis][1]} i{axis} {_along('input in ifmap image', axis)}" for axis in "wh"},
+        "w": f"w width iw {_along(_INPUT, 'w')}",
+        "h": f"h height ih {_along(_INPUT, 'h')}",
         "c": "c channels in_channels input_channels cin c_in ic",
         "?n": "n batch batch_size batchsize mb b",
         "k": "k filters out_channels output_channels num_filter num_filters cout c_out oc",
-        **{
-            f"{'' if pair == 'filter' else '?'}{pair}_{axis}": _along(words, axis, alone=True)
-            + {"filterh": " r fh", "filterw": " s fw", "strideh": " u sh", "stridew": " v sw"}.get(pair + axis, "")
-            + {"padh": " ph", "padw": " pw"}.get(pair + axis, "")
-            for pair, words in PAIRS.items()
-            for axis in "hw"
-        },
-        **{f"?out_{axis}": f"o{axis} {letter} {_along('output out ofmap', axis)}" for axis, letter in ("hp", "wq")},
+        "filter_h": f"r fh {_FILTER} {_along(f'{_FILTER} k', 'h')}",
+        "filter_w": f"s fw {_FILTER} {_along(f'{_FILTER} k', 'w')}",
+        "?pad_h": f"ph {_PAD} {_along(_PAD, 'h')}",
+        "?pad_w": f"pw {_PAD} {_along(_PAD, 'w')}",
+        "?stride_h": f"u sh {_STRIDE} {_along(_STRIDE, 'h')}",
+        "?stride_w": f"v sw {_STRIDE} {_along(_STRIDE, 'w')}",
+        "?dilation_h": f"{_DILATION} {_along(_DILATION, 'h')}",
+        "?dilation_w": f"{_DILATION} {_along(_DILATION, 'w')}",
+        "?out_h": f"p oh {_along(_OUTPUT, 'h')}",
+        "?out_w": f"q ow {_along(_OUTPUT, 'w')}",
         "?groups": "groups group g group_count num_groups",
         "?bias": "bias has_bias",
         "?pass": "conv_kind pass",
@@ -84,6 +85,7 @@ _COMMON = {
 }
 # CUTLASS describes an operand in a column of its own, as in f16:nhwc.
 _OPERAND = re.compile(r"[a-z]+[0-9]+\w*:[a-z]\w*")
+_MOST_COLUMNS = 1000  # that are looked at
 # Headings that would change the work, with the values under them that do not.
 _WOULD_MATTER = {
     r"pad|window": {"", "0"},
@@ -93,7 +95,7 @@ _WOULD_MATTER = {
 
 
 def _places(kind: str, headings: list[str]) -> dict[str, list[int]]:
-    names = [column_name(heading) for heading in headings[:1000]]
+    names = [column_name(heading) for heading in headings[:_MOST_COLUMNS]]
     columns = (_COLUMNS[kind] | _COMMON).items()
     return {column: [at for at, name in enumerate(names) if name in words.split()] for column, words in columns}
 
@@ -119,7 +121,7 @@ def columns_of(table: Sheet) -> tuple[str, dict[str, int]]:
     if twice := [found for found in places.values() if len(found) > 1]:
         raise ValueError(f"the columns {' and '.join(headings[at] for at in twice[0])} say the same thing")
     columns = {column.lstrip("?"): found[0] for column, found in places.items() if found}
-    if lone := [pair for pair in PAIRS if (f"{pair}_h" in columns) != (f"{pair}_w" in columns)]:
+    if lone := [pair for pair in _PAIRS if (f"{pair}_h" in columns) != (f"{pair}_w" in columns)]:
         raise ValueError(f"it has only one of the columns {lone[0]}_h and {lone[0]}_w")
     if not ("device" in columns and columns.keys() & {*PASSES}):  # times of no device, or a device with no times
         columns = {name: at for name, at in columns.items() if name not in (*PASSES, "device")}
@@ -130,7 +132,7 @@ def columns_of(table: Sheet) -> tuple[str, dict[str, int]]:
 
 
 def _require_harmless(table: Sheet, unused: list[int]) -> None:
-    for at in unused[:1000]:
+    for at in unused[:_MOST_COLUMNS]:
         for pattern, harmless in _WOULD_MATTER.items():
             values = (cells[at].lower() for _, cells in table.rows if at < len(cells))
             if re.search(pattern, column_name(table.headings[at])) and not harmless.issuperset(values):

@@ -32,7 +32,7 @@ def _numbers(descriptor: str) -> tuple[dict[str, int], str]:
         numbers[entry[1]], at = int(entry[2]), entry.end()
     if descriptor[at : at + 1] not in ("", "n"):
         raise ValueError(f"cannot read {descriptor[at:]!r:.60} as part of a descriptor")
-    return numbers, descriptor[at + 1 :].strip('"')
+    return numbers, descriptor[at + 1 :]
 
 
 def _slide(numbers: dict[str, int], axis: str) -> Slide:
@@ -75,6 +75,7 @@ def _conv(numbers: dict[str, int]) -> Conv:
 
 def _named(name: str, op: Op) -> Problem:
     """A name may end in *N, for a problem that its network has N times."""
+    name = name.replace('"', "")
     repeated = re.fullmatch(r"(.*)\*([1-9][0-9]{0,8})", name)
     name, repeat = (repeated[1], int(repeated[2])) if repeated else (name, 1)
     return Problem(name.rpartition(":")[2], op, repeat)
@@ -107,7 +108,7 @@ def _product(descriptor: str) -> Problem:
     if a[-1] != b[-2]:
         raise ValueError(f"{parts[1]} has {a[-1]} columns, but {parts[2]} has {b[-2]} rows")
     count = math.prod(np.broadcast_shapes(tuple(a[:-2]), tuple(b[:-2])))
-    return _named((parts[3] or "").strip('"'), validate(Matmul, {"m": a[-2], "n": b[-1], "k": a[-1], "count": count}))
+    return _named(parts[3] or "", validate(Matmul, {"m": a[-2], "n": b[-1], "k": a[-1], "count": count}))
 
 
 READERS: dict[str, Callable[[str], Problem | None]] = {"conv": _convolution, "ip": _inner_product, "matmul": _product}

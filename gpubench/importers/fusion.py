@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 from gpubench.importers.attention import join_fused, join_spelt_out
 from gpubench.importers.found import Found
@@ -51,11 +50,12 @@ def _formula(name: str, output: Value, parts: frozenset[Node], batch: int) -> Op
     assert output.shape
     if name not in OPS:
         return validate(Activation, as_any(output.shape, batch) | {"function": name})
-    added = [one.scalar for node in parts if node.kind == "add" for one in node.inputs if one.scalar]
-    fields: dict[str, Any] = {"eps": float(f"{added[0]:.6g}")} if added else {}
-    return validate(
-        OPS[name], as_rows(output.shape, batch) | fields | ({"bias": False} if name == "layer_norm" else {})
-    )
+    fields = as_rows(output.shape, batch)
+    if added := [one.scalar for node in parts if node.kind == "add" for one in node.inputs if one.scalar]:
+        fields["eps"] = float(f"{added[0]:.6g}")  # without the digits that float32 adds
+    if name == "layer_norm":
+        fields["bias"] = False  # until an addition is found after it
+    return validate(OPS[name], fields)
 
 
 def _made_by(value: Value, *kinds: str) -> list[Node]:
@@ -141,9 +141,8 @@ def _absorb_followers(node: Node) -> None:
     while (follower := value.only_reader) and not (follower.is_absorbed or follower.gap):
         op = node.op
         width = op.features if isinstance(op, Norm) else op.units if isinstance(op, Dense) else None
-        by_weights = [one.size for one in follower.inputs if not one.is_data] == [width] and not getattr(
-            op, "relu", False
-        )
+        weight_sizes = [one.size for one in follower.inputs if not one.is_data]
+        by_weights = weight_sizes == [width] and not getattr(op, "relu", False)
         is_relu = isinstance(follower.op, Activation) and follower.op.function == "relu" and not follower.op.gated
         if is_relu and isinstance(op, Weighted | BatchNorm) and not op.relu:
             node.become(op.model_copy(update={"relu": True}), [follower])

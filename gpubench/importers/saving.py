@@ -1,6 +1,6 @@
 """Writes what an importer found: a suite, or a result for each device of a table of times."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from gpubench.results.store import record, slug
 from gpubench.suite import Suite
 from gpubench.suite.reader import parse_suite
 from gpubench.suite.writer import clean, merged, save_suite, sealed, suite_text
+from gpubench.text import printable
 from gpubench.units import counted
 
 BACKEND = "published"
@@ -29,7 +30,7 @@ def name_of(source: Path) -> str:
 
 def as_suite(found: Found, source: Path) -> tuple[Suite, str]:
     """What was found as a validated suite, and that suite's TOML."""
-    comments = [f"Imported from {clean(source.name)}.", *map(clean, found.notes), *found.left_out_lines()]
+    comments = [f"Imported from {clean(source.name)}.", *map(printable, found.notes), *found.left_out_lines()]
     facts = {"model": found.is_model, "parameters": found.parameters, "fallback_dtype": found.fallback_dtype}
     top = {"name": name_of(source)} | {key: value for key, value in facts.items() if value}
     text = suite_text(top, merged(found.layers), comments, list(found.omissions.values()))
@@ -48,30 +49,28 @@ def write_suite(found: Found, source: Path, path: Path, force: bool) -> str:
 
 
 def _run(found: Found, source: Path, device: str, times: list[Published]) -> Run:
-    layers = {layer.op: layer.name for layer in merged(found.layers)}
+    layers = merged(found.layers)
+    names = {(layer.op, layer.dtype): layer.name for layer in layers}
     repeats: dict[Case, list[Published]] = defaultdict(list)
     for one in times:
         repeats[one.case].append(one)
     cases = []
     for case, rows in repeats.items():
         best = min(rows, key=lambda row: row.median_ms)
-        notes = [f"published as {best.precision}"] * ("_" in best.precision) + ["the least of its rows' times"] * (
-            len(rows) > 1
-        )
-        outcome = {
-            "layer": layers[case.op],
-            "backend": BACKEND,
-            "status": "ok",
-            "median_ms": best.median_ms,
-            "notes": notes,
-        }
-        cases.append(record(CaseResult, case_facts(case) | outcome))
+        notes = []
+        if "_" in best.precision:  # as in fp16_mixed, which says more than the dtype does
+            notes.append(f"published as {best.precision}")
+        if len(rows) > 1:
+            notes.append("the least of its rows' times")
+        place = {"layer": names[case.op, case.dtype], "backend": BACKEND}
+        outcome = {"status": "ok", "median_ms": best.median_ms, "notes": notes}
+        cases.append(record(CaseResult, case_facts(case) | place | outcome))
     return Run(
         id=digest(source.name, device)[:8],
         started=datetime.now(UTC),
         complete=True,
         suite=SuiteRecord(
-            name=source.stem, layers=[{"name": name, "op": op.name, **op.describe()} for op, name in layers.items()]
+            name=source.stem, layers=[{"name": one.name, "op": one.op.name, **one.op.describe()} for one in layers]
         ),
         machine=Machine(name=BACKEND),
         device=DeviceInfo(kind="unknown", name=device),
@@ -92,10 +91,8 @@ def write_results(found: Found, source: Path, out: Path, only: str | None, force
     is_file = out.suffix.lower() == ".json"
     if is_file and len(devices) > 1:
         raise InputError(f"--out: {source} has {len(devices)} devices; give a folder, or choose one with --device")
-    slugs = [slug(device) for device in devices]
-    names = [
-        name if slugs.count(name) == 1 else f"{name}-{digest(d)[:6]}" for name, d in zip(slugs, devices, strict=True)
-    ]
+    alike = Counter(map(slug, devices))
+    names = [slug(device) if alike[slug(device)] == 1 else f"{slug(device)}-{digest(device)[:6]}" for device in devices]
     paths = [out] if is_file else [out / slug(source.stem) / f"{name}.json" for name in names]
     for path in paths:
         require_room(path, Content.IMPORTED, force)

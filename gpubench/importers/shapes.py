@@ -32,6 +32,8 @@ class _Row:
         if column not in self._columns:
             return default
         with blaming(self.table.headings[self._columns[column]]):
+            if not self.text(column):
+                raise ValueError("the cell is blank or missing")
             return convert(self.text(column))
 
     def whole(self, column: str, default: int | None = None) -> Any:
@@ -88,6 +90,9 @@ def _attention(row: _Row) -> Op:
     return validate(Attention, fields | given)
 
 
+_MAKERS = {"conv": _conv, "gemm": _gemm, "attention": _attention, "rnn": _rnn}
+
+
 def _dtype(row: _Row) -> str:
     """fp16_mixed and fp16_pseudo both keep 16 bits and sum in 32. hipBLASLt writes f16_r, and CUTLASS f16:nhwc."""
 
@@ -108,10 +113,10 @@ def _passes(row: _Row, op: Op, columns: dict[str, int]) -> tuple[str, ...] | Non
 
 def _times(row: _Row, op: Op) -> list[Published]:
     times = {name: row.read(name, row.table.real) for name in PASSES if row.text(name).lower() not in _NO_TIME}
-    if not row.text("device") or not all(times.values()):
-        raise ValueError(
-            "a time of zero cannot be compared; leave it blank" if row.text("device") else "the device is blank"
-        )
+    if not row.text("device"):
+        raise ValueError("the device is blank")
+    if not all(times.values()):
+        raise ValueError("a time of zero cannot be compared; leave it blank")
     dtype = _dtype(row)
     return [
         Published(row.text("device"), Case(op, name, dtype), ms, row.text("precision")) for name, ms in times.items()
@@ -123,23 +128,24 @@ def read_shapes(text: str, has_batch: bool = False) -> Found:
     table, found = read_table(text, lambda headings: best_kind(headings)[0]), Found()
     kind, columns = columns_of(table)
     if kind == "conv" and "n" not in columns and not has_batch:
-        found.notes.append("The table has no batch, so it was taken as 1; --batch sets it.")
-    found.left_out.update(["a row that is commented out"] * table.commented_out)
+        found.note("The table has no batch, so it was taken as 1; --batch sets it.")
+    if table.commented_out:
+        found.left_out["a row that is commented out"] = table.commented_out
     if unused := [heading or "(no heading)" for at, heading in enumerate(table.headings) if at not in columns.values()]:
-        found.notes.append(f"Columns not used: {', '.join(unused)}")
+        found.note(f"Columns not used: {', '.join(unused)}")
     timed: set[tuple[Op, str]] = set()
-    for number, (line, cells) in enumerate(table.rows, 1):
+    for line, cells in table.rows:
         with blaming(f"line {line}"):
             if column_name(cells[0]) in ("total", "totals", "sum", "mean", "average"):
                 raise ValueError(f"'{cells[0]}' looks like a row of totals rather than a layer; remove or rename it")
             row = _Row(table, columns, cells)
-            op, group = {"conv": _conv, "gemm": _gemm, "attention": _attention, "rnn": _rnn}[kind](row), row.text("set")
+            op = _MAKERS[kind](row)
             if "device" in columns:
                 found.times += _times(row, op)
                 if (op, _dtype(row)) in timed:  # another device's row for the same layer
                     continue
                 timed.add((op, _dtype(row)))
-            name = row.text("name") or f"{group or op.name}-{len(timed) or number}"
+            name = row.text("name") or f"{row.text('set') or op.name}-{len(found.layers) + 1}"
             if row.whole("repeat", 1) < 1:
                 raise ValueError("repeat: must be at least 1")
             found.add(name, op, row.whole("repeat", 1), _passes(row, op, columns), _dtype(row))

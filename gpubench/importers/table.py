@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
+from gpubench.text import printable
+
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
 # With either mark, this could be a fraction or a number of thousands.
@@ -48,7 +50,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for record in reader:
-            cells = [cell.strip() for cell in record]
+            cells = [" ".join(printable(cell).split()) for cell in record]  # so a no-break space is a space
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -58,17 +60,17 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def read_table(text: str, known: Callable[[list[str]], int]) -> Sheet:
-    """The header is the early line, split at whichever delimiter, in which `known` counts the most columns."""
+    """The header is the first early line, split at whichever delimiter, in which `known` counts the most columns."""
     lines = text.split("\n")
     early = [(number, line) for number, line in enumerate(lines) if line.strip(f"{_DELIMITERS} ")][:_HEADER_WITHIN]
     guesses = [
-        (known(cells), -number, mark, cells)
+        (known(cells), number, mark, cells)
         for number, line in early
         for mark in _DELIMITERS
         for _, cells in _records(line, mark)
     ]
-    _, number, delimiter, headings = max(guesses, key=lambda guess: guess[:2], default=(0, 0, ",", []))
-    body = "\n" * (1 - number) + "\n".join(lines[1 - number :])
+    _, number, delimiter, headings = max(guesses, key=lambda guess: guess[0], default=(0, 0, ",", []))
+    body = "\n" * (number + 1) + "\n".join(lines[number + 1 :])  # in which each line keeps its number
     records = [(line, cells) for line, cells in _records(body, delimiter) if cells != headings]
     records = [(line, cells) for line, cells in records if not cells[0].startswith("#") or _has_numbers(cells)]
     # "#1 stem" is a layer's name. A mark that stands apart, or before a bare number, comments its row out.

@@ -47,7 +47,7 @@ def _plain_gap(node: Node) -> Gap | None:
     is_product = node.product_flops is not None
     if not is_product and (node.kind in FREE or (node.output.size == 1 and not node.output.is_data)):
         return None
-    return Gap(node.label, node.flops, node.moved_bytes * (node.kind != "constant"), is_product)
+    return Gap(node.label, node.flops, 0 if node.kind == "constant" else node.moved_bytes, is_product)
 
 
 def _leave_backward(node: Node, found: Found) -> None:

@@ -1,6 +1,7 @@
 """Writes layers as a short suite file: equal ones merged, and nothing that a default or the layer before implies."""
 
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import tomlkit
 
 from gpubench.errors import InputError
 from gpubench.files import digest, write_atomically
-from gpubench.ops import Op, Pool
+from gpubench.ops import Input, Op, Pool
 from gpubench.suite.schema import Omission
 from gpubench.text import printable
 
@@ -29,6 +30,7 @@ class Draft:
 
 
 def clean(text: str) -> str:
+    """A name from someone's file, made short and fit to be shown."""
     return re.sub(" +", " ", printable(text[:200])).strip()
 
 
@@ -65,37 +67,45 @@ def _shortest(value: Any) -> Any:
     if not isinstance(value, list):
         return value
     axes = [axis[0] if isinstance(axis, list) and axis[0] == axis[1] else axis for axis in value]
-    return value if any(isinstance(axis, list) for axis in axes) else axes[0] if axes[0] == axes[1] else axes
+    if any(isinstance(axis, list) for axis in axes):
+        return value
+    return axes[0] if axes[0] == axes[1] else axes
 
 
 def _fields(op: Op) -> dict[str, Any]:
     fields = op.model_dump(mode="json", exclude_defaults=True, exclude={"input", "batch"})
     if isinstance(op, Pool):  # whose stride defaults to its kernel
-        fields = {name: value for name, value in fields.items() if name != "stride"}
-        fields |= {"stride": list(op.stride)} if op.stride != op.kernel else {}
+        fields.pop("stride", None)
+        if op.stride != op.kernel:
+            fields["stride"] = list(op.stride)
     return {name: _shortest(fields[name]) for name in sorted(fields, key=lambda name: name in ("bias", "relu"))}
 
 
+def _layer_table(draft: Draft, received: Input | None, batch: int | None, dtype: str) -> dict[str, Any]:
+    """Without what follows from the layer before, or from the suite's batch and dtype."""
+    op, table = draft.op, dict[str, Any](name=draft.name, op=draft.op.name)
+    if not op.stands_alone and vars(op)["input"] != received:
+        table["input"] = op.describe()["input"]
+    if not op.stands_alone and op.batch != batch:
+        table["batch"] = op.batch
+    own = {"repeat": draft.repeat, "dtype": draft.dtype, "passes": draft.passes or None, "tied": draft.tied}
+    usual = {"repeat": 1, "dtype": dtype, "passes": None, "tied": False}
+    return table | _fields(op) | {key: value for key, value in own.items() if value != usual[key]}
+
+
 def suite_text(
-    top: dict[str, Any], drafts: Sequence[Draft], comments: Iterable[str] = (), omissions: Sequence[Omission] = ()
+    top: dict[str, Any], drafts: Sequence[Draft], comments: Iterable[str], omissions: Sequence[Omission]
 ) -> str:
-    batches = Counter(draft.op.batch for draft in drafts if not draft.op.stands_alone)
-    top = top | ({"batch": batches.most_common(1)[0][0]} if batches else {})
-    (dtype, _), *_ = Counter(draft.dtype for draft in drafts).most_common(1) or [("float32", 0)]
-    top |= {"dtype": dtype} if dtype != "float32" else {}
+    """The commonest batch and dtype join the keys at the top."""
+    batches = [draft.op.batch for draft in drafts if not draft.op.stands_alone]
+    batch, dtype = statistics.mode(batches) if batches else None, statistics.mode(draft.dtype for draft in drafts)
+    shared = {"batch": batch, "dtype": None if dtype == "float32" else dtype}
+    top = top | {key: value for key, value in shared.items() if value}
     sections = ["".join(f"# {comment}\n" for comment in comments) + tomlkit.dumps(top)]
-    previous = None
+    received = None
     for draft in drafts:
-        op, table = draft.op, dict[str, Any](name=draft.name, op=draft.op.name)
-        if not op.stands_alone:
-            table |= {"input": op.describe()["input"]} if vars(op)["input"] != previous else {}
-            table |= {"batch": op.batch} if op.batch != top["batch"] else {}
-        table |= _fields(op) | ({"repeat": draft.repeat} if draft.repeat > 1 else {})
-        table |= {"dtype": draft.dtype} if draft.dtype != dtype else {}
-        table |= {"passes": draft.passes} if draft.passes else {}
-        table |= {"tied": True} if draft.tied else {}
-        sections.append(_section("layer", table))
-        previous = op.output or previous
+        sections.append(_section("layer", _layer_table(draft, received, batch, dtype)))
+        received = draft.op.output or received
     sections += [_section("left_out", one.model_dump(exclude_defaults=True)) for one in omissions]
     return "\n".join(sections)
 
@@ -105,14 +115,15 @@ def sealed(text: str) -> str:
 
 
 def save_suite(text: str, path: Path, force: bool) -> None:
-    """Never replaces anyone's work unless forced."""
+    """Unless forced, it replaces nothing but one import with another."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder; give a file name such as {path / 'suite.toml'}")
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is a device or a pipe; give a file name")
         old = path.read_text("utf-8", "replace") if path.exists() and not force else ""
-        if old and not (_SEAL in text and old == sealed(re.split(f"\n{_SEAL}", old)[0])):
+        is_unedited_import = old == sealed(old.partition(f"\n{_SEAL}")[0])
+        if old and not (is_unedited_import and _SEAL in text):
             raise InputError(f"{path} exists, and was left as it is; choose another name, or pass --force")
         write_atomically(path, text.encode())
     except OSError as error:

@@ -113,7 +113,7 @@ def test_decoding_keeps_a_latent_cache_latent():
     ("stated", "weights", "group"),
     [
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block", None),
-        ({"quant_method": "awq", "bits": 4, "group_size": 32}, "int4", 32),
+        ({"quant_method": "awq", "bits": "4", "group_size": 32.0}, "int4", 32),
         some(False, {"quant_method": "gptq", "bits": 8, "group_size": 16}, "int8", 16),
         ({"quant_method": "compressed-tensors", "config_groups": {"0": INT4}, "ignore": ["re:.*head"]}, "int4", 32),
         some(False, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", None),

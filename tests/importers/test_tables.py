@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from gpubench import load_suite
 from gpubench.errors import InputError
 from gpubench.importers import read_source
-from gpubench.importers.saving import write_suite
+from gpubench.importers.saving import write_results, write_suite
 from gpubench.ops import Conv, Matmul
+from gpubench.results import read_run
 from tests.conftest import DATA
 from tests.shapes import image
 
@@ -54,7 +55,7 @@ def test_a_table_reads_the_same_however_it_was_saved(workdir, text, encoding):
     [
         (GEMM.replace("1760", "1.760"), "line 3: m: 1.760 could be a fraction or thousands"),
         (GEMM.replace("0.95", "0,95"), "line 3: it has 8 cells.*decimal comma"),
-        (GEMM.replace(",0,0.95", ""), "line 3: b_t"),
+        (GEMM.replace(",0,0.95", ""), "line 3: b_t: the cell is blank"),
         (GEMM.replace("64", "6.5"), "line 2: m: expected a whole number"),
         (GEMM.replace("0.95", "95"), "sparsity: expected a share"),
         (GEMM.replace(",k,", ",depth,"), "has no column k"),
@@ -64,7 +65,8 @@ def test_a_table_reads_the_same_however_it_was_saved(workdir, text, encoding):
         ('device,m,n,k,time_ms\nA,1,1,1,"1,234"', "could be a fraction or thousands"),
         (GEMM + "Total,1824,24,52,0,1,0.95", "line 4: 'Total' looks like a row of totals"),
         ("m,n,k\n", "no layer"),
-        ("", "not an ONNX model"),
+        ("", "the file is empty"),
+        ("hello", "not an ONNX model"),
     ],
 )
 def test_what_is_unclear_in_a_table_is_named(workdir, text, message):
@@ -96,6 +98,27 @@ def test_benchdnn_descriptors_follow_its_rules(workdir):
     assert same.op.bias and same.passes == ("forward",) and "3D convolution x1" in Path("out.toml").read_text()
     with pytest.raises(InputError, match="line 2: oh2 does not follow"):
         layers("\nic1ih9oc1oh2kh1ph0", "shapes")
+
+
+def test_a_benchdnn_product_loses_no_option_silently(workdir):
+    (layer,) = layers('--attr-post-ops=relu 8x4:4x2n"proj"*3', "shapes")
+    assert (layer.name, layer.repeat) == ("proj", 3) and "post-op relu x1" in Path("out.toml").read_text()
+    with pytest.raises(InputError, match="the layout ba"):
+        layers("--wtag=ba 8x4:4x2", "shapes")
+
+
+def test_a_long_note_is_kept_whole(workdir):
+    layers("m,n,k," + ",".join(f"remark{number}" for number in range(40)) + "\n1,2,3")
+    assert "remark39" in Path("out.toml").read_text()
+
+
+def test_one_devices_times_for_a_shape_in_two_dtypes_have_the_names_of_its_suite(workdir):
+    Path("t.csv").write_text("device,precision,m,n,k,time_ms\nA 1,fp32,1,2,3,0.5\nA\xa01,fp16,1,2,3,0.25", "utf-8")
+    (path,) = write_results(read_source(Path("t.csv")), Path("t.csv"), Path("a.json"), None, force=False)
+    assert [(case.layer, case.dtype) for case in read_run(path).cases] == [
+        ("matmul-1", "float32"),
+        ("matmul-2", "float16"),
+    ]
 
 
 def test_an_import_replaces_only_what_an_import_left(cli):

@@ -159,8 +159,8 @@ def _usual_class(config: Any, table: Table) -> Any:
 def _text_class(kind: Any, text: Any) -> tuple[Any, Any] | None:
     """The class that is a multimodal model's text part with the same head, and its config, if transformers has one."""
     if kind.can_generate():
-        is_pair = text.is_encoder_decoder
-        mapping = getattr(transformers, f"MODEL_FOR_{'SEQ_TO_SEQ_' * is_pair}CAUSAL_LM_MAPPING")
+        task = "SEQ_TO_SEQ_CAUSAL_LM" if text.is_encoder_decoder else "CAUSAL_LM"
+        mapping = getattr(transformers, f"MODEL_FOR_{task}_MAPPING")
     else:
         mapping = transformers.MODEL_MAPPING if kind.__name__.endswith("Model") else {}
     return (mapping[type(text)], text) if type(text) in mapping else None

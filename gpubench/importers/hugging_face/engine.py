@@ -41,7 +41,8 @@ def join_cache_writes(nodes: Sequence[Node], batch: int) -> None:
         _, heads, steps, size = keys
         cached = writes[0].inputs[0].size // (keys[0] * heads * size)
         fields = as_rows((keys[0], steps, heads * size), batch) | {"heads": heads}
-        fields |= {"keys": steps + cached if cached else None, "value_size": values[-1] if values[-1] != size else None}
+        fields["keys"] = steps + cached if cached else None
+        fields["value_size"] = values[-1] if values[-1] != size else None
         writes[-1].become(validate(CacheWrite, fields), writes)
 
 

@@ -56,7 +56,7 @@ def _tokens(built: Built, step: Step) -> Any:
         option = "--prompt and --generate" if step.last_logits else "--steps"
         raise Refusal(f"{option}: the model has only {most} positions")
     length = step.length or min(most or _USUAL_STEPS, _USUAL_STEPS)
-    token = 2 if getattr(config, "pad_token_id", None) == 1 else 1
+    token = 2 if getattr(config, "pad_token_id", None) == 1 else 1  # any but padding, which a model would mask
     return torch.full((step.batch, length), token, device="meta")
 
 
@@ -97,7 +97,8 @@ def _sound(built: Built, step: Step) -> Any:
 
 def _frames(built: Built, step: Step) -> Any:
     config = built.config
-    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):  # a clip of fixed length
+    # A clip of fixed length, which the encoder's convolutions halve.
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         _require_no_length(built, step)
         return _reals(built, step.batch, config.num_mel_bins, 2 * config.max_source_positions)
     names = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")

@@ -1,6 +1,5 @@
 """How a published model's weights are stored: the format that its config names, and the layers that it exempts."""
 
-import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import Any
 from gpubench.errors import Refusal
 from gpubench.importers.flow import Flow
 from gpubench.importers.graph import Node
+from gpubench.importers.hugging_face.reader import Table, json_in
 from gpubench.importers.tally import tied_nodes
 from gpubench.importers.weights import WHOLE_ROW, head_of, usually_quantised
+from gpubench.ops.fields import whole
 from gpubench.ops.quantised import DEFAULT_GROUP, FORMATS
-from gpubench.suite import limits
-from gpubench.text import read_text
 
-Table = dict[str, Any]
 _BESIDE = "hf_quant_config.json"
 _EXEMPTING = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _MODELOPT = {
@@ -48,11 +46,11 @@ def published_scheme(table: Table, folder: Path) -> Scheme | None:
     text = table.get("text_config")
     stated = table.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
     place = "quantization_config" if stated else _BESIDE
-    if not stated and not (folder / _BESIDE).exists():
+    if not stated and not (folder / _BESIDE).is_file():
         return None
     try:
         if not stated:
-            stated = {"quant_method": "modelopt"} | _table(json.loads(read_text(folder / _BESIDE, limits.FILE_BYTES)))
+            stated = {"quant_method": "modelopt"} | _table(json_in(folder / _BESIDE))
         return _scheme(_table(stated))
     except (ValueError, re.error) as error:
         raise Refusal(
@@ -100,9 +98,9 @@ def _scheme(stated: Table) -> Scheme:
     for key in ("dynamic", "modules_in_block_to_quantize", "expert_dtype"):
         if stated.get(key):
             raise _unsupported(f"{method} with {key}")
-    has_cache = stated.get("kv_cache_quant_algo") or stated.get("kv_cache_scheme")
-    exempt = tuple(_pattern(name) for key in _EXEMPTING for name in _names(stated, key))
-    return replace(scheme, exempt=exempt, notes=(*scheme.notes, *[_WIDE_CACHE] * bool(has_cache)))
+    if stated.get("kv_cache_quant_algo") or stated.get("kv_cache_scheme"):
+        scheme = replace(scheme, notes=(*scheme.notes, _WIDE_CACHE))
+    return replace(scheme, exempt=tuple(_pattern(name) for key in _EXEMPTING for name in _names(stated, key)))
 
 
 def _fp8(block: Any) -> Scheme:
@@ -112,24 +110,25 @@ def _fp8(block: Any) -> Scheme:
 
 
 def _integers(method: str, bits: Any, group: Any, has_zeros: bool) -> Scheme:
+    bits, group = whole(bits), whole(group)
     if bits not in (4, 8):
         raise _unsupported(f"{method} with {bits} bits")
     if type(group) is not int or (group < 1 and group != WHOLE_ROW):
         raise ValueError(f"group_size: expected a whole number from 1, or {WHOLE_ROW}, got {group!r:.60}")
-    return Scheme(f"int{bits:.0f}", group, notes=(_NO_ZERO_POINTS,) * bool(has_zeros))
+    return Scheme(f"int{bits}", group, notes=(_NO_ZERO_POINTS,) if has_zeros else ())
 
 
 def _modelopt(stated: Table) -> Scheme:
     algorithm = str(stated.get("quant_algo")).upper()
     if not (weights := _MODELOPT.get(algorithm)):
         raise _unsupported(algorithm if stated.get("quant_algo") else "with no quant_method or quant_algo")
-    group = stated.get("group_size")
+    group = whole(stated.get("group_size"))
     if FORMATS[weights].is_integer:
-        usual = DEFAULT_GROUP if weights == "int4" else WHOLE_ROW
-        return _integers(algorithm, int(weights[-1]), group or usual, bool(stated.get("has_zero_point")))
+        bits, usual = (4, DEFAULT_GROUP) if weights == "int4" else (8, WHOLE_ROW)
+        return _integers(algorithm, bits, group or usual, bool(stated.get("has_zero_point")))
     if weights == "nvfp4" and group not in (None, FORMATS[weights].group):
         raise _unsupported(f"{algorithm} in groups of {group}")
-    return Scheme(weights, notes=(_WIDE_ACTIVATIONS,) * (weights == "nvfp4"))
+    return Scheme(weights, notes=(_WIDE_ACTIVATIONS,) if weights == "nvfp4" else ())
 
 
 def _compressed(stated: Table) -> Scheme:
@@ -139,14 +138,14 @@ def _compressed(stated: Table) -> Scheme:
     if len(groups) != 1 or groups[0].get("targets", ["Linear"]) != ["Linear"]:
         raise _unsupported("compressed-tensors with targets other than every Linear")
     weights, inputs = _table(groups[0].get("weights")), _table(groups[0].get("input_activations") or {})
-    kind, bits, group = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
+    kind, bits, group = weights.get("type", "int"), whole(weights.get("num_bits", 8)), whole(weights.get("group_size"))
     if kind == "int" and not inputs:
         scheme = _integers("compressed-tensors", bits, group or WHOLE_ROW, not weights.get("symmetric", True))
     elif (kind, bits) == ("float", 8) and inputs:
         scheme = _fp8(weights.get("block_structure"))
     elif (kind, bits) == ("float", 4) and group in (FORMATS["nvfp4"].group, FORMATS["mxfp4"].group):
         name = "nvfp4" if group == FORMATS["nvfp4"].group else "mxfp4"
-        scheme = Scheme(name, notes=(_WIDE_ACTIVATIONS,) * bool(inputs))
+        scheme = Scheme(name, notes=(_WIDE_ACTIVATIONS,) if inputs else ())
     else:
         raise _unsupported(f"compressed-tensors W{bits}A{inputs.get('num_bits', 16)} ({kind})")
     return replace(scheme, has_head=True)

@@ -36,12 +36,16 @@ def read_config(path: Path, steps: Sequence[Step]) -> list[Found]:
         raise ValueError(f"{key}: {error}" if key else str(error)) from None
 
 
-def table_in(path: Path) -> Table:
+def json_in(path: Path) -> Any:
     try:
-        table = json.loads(read_text(path, limits.FILE_BYTES))
+        return json.loads(read_text(path, limits.FILE_BYTES))
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON: {error}") from None
-    if not isinstance(table, dict) or "model_type" not in table:
+
+
+def table_in(path: Path) -> Table:
+    table = json_in(path)
+    if not isinstance(table, dict) or not table.get("model_type"):
         raise ValueError(
             "it is JSON with no model_type, so not a Hugging Face config; for a result, use gpubench report"
         )
