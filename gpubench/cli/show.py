@@ -16,7 +16,7 @@ def show(
     """List a suite's cases with their shapes, FLOPs and memory. Needs no device."""
     from gpubench.plugin import load_plugins
     from gpubench.suite import Selection, expand, load_suite
-    from gpubench.suite.selection import batch_doubt
+    from gpubench.suite.selection import doubts
 
     load_plugins(plugins or ())
     loaded = load_suite(suite)
@@ -26,6 +26,6 @@ def show(
     from gpubench.cli.output import warn
     from gpubench.report.suite import suite_page
 
-    if doubt := batch_doubt(loaded, selection):
-        warn(f"{doubt}.")
+    for doubt in doubts(loaded, selection):
+        warn(doubt)
     output.emit(suite_page(loaded, entries))

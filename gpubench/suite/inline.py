@@ -61,8 +61,10 @@ def inline_table(source: str) -> dict[str, Any]:
             table = layer if key in own else source_table
             if key in table:
                 raise ValueError(f"{key} is set twice")
-        is_list = key in _LISTS and (len(parts) > 1 or key in _LENGTHS)
-        table[key] = parts if is_list else {"sweep": parts} if len(parts) > 1 else text
+        if len(parts) == 1 and key not in _LENGTHS:
+            table[key] = text
+        else:
+            table[key] = parts if key in _LISTS else {"sweep": parts}
     if not (kind.stands_alone or source_table):
         raise ValueError(f"{kind.name} needs its input: channels, height and width; features; or steps and features")
     defaults = {"name": kind.name} | ({} if kind.stands_alone else {"batch": 1, "input": source_table})

@@ -127,23 +127,20 @@ def _form(
         with blaming(f"search.{pass_}"):
             limits.require_within(math.prod(map(len, ranges.values())), limits.SEARCH_SPACE, "combinations")
     densities = {key: values for key in variants.DENSITIES if kind is Matmul and (values := _swept(fields, key))}
-    fields = (
-        fields | {key: values[0] for key, values in densities.items()} | ({"input": source.input} if source else {})
-    )
-    op = validate(kind, fields | {"batch": batches[0]})
+    fields = fields | {key: values[0] for key, values in densities.items()} | {"batch": batches[0]}
+    op = validate(kind, fields | {"input": source.input} if source else fields)
     if kind is Matmul and (op.density or densities) and {*(keys.passes or ())} & {*kind.optional_passes}:
         raise ValueError("passes: a sparse matmul has only its forward pass")
     if op.forward_only and (other := next((one for one in keys.passes or () if one != "forward"), None)):
         raise ValueError(f"passes: {kind.name} with {op.forward_only} has no {other} pass, only forward")
     limits.require_sane(op if len(batches) == 1 else op.model_copy(update={"batch": max(batches)}))
+    passes = keys.passes or (["forward"] if op.forward_only else kind.passes)
     return Layer(
         name=name,
         op=op,
         batches=tuple(batches),
         dtypes=tuple(keys.dtype or suite.dtype or ["float32"]),
-        passes=tuple(
-            pass_ for pass_ in PASSES if pass_ in (keys.passes or (["forward"] if op.forward_only else kind.passes))
-        ),
+        passes=tuple(pass_ for pass_ in PASSES if pass_ in passes),
         tiles=keys.tile,
         search={pass_: ranges for pass_, ranges in search.items() if ranges},
         repeat=0 if keys.aside else keys.repeat,

@@ -69,7 +69,7 @@ class LeftOut(Struct, kw_only=True):
             for share in (self.flops_share, self.bytes_share)
         )
         amount = f"{flops} of the model's FLOPs and {moved} of its memory traffic"
-        warning = " Matrix products are among it, so this is NOT the model's time." * self.products
+        warning = " Matrix products are among it, so this is NOT the model's time." if self.products else ""
         return f"Left out of the step: {amount} ({listing(self.what)}).{warning}"
 
 
@@ -138,7 +138,7 @@ class Suite:
             for layer in self.layers
             for pass_ in (layer.passes if has_backward else ["forward"])
         ]
-        flops, moved = (sum(getattr(one, name) for one in self.omissions) for name in ("flops", "bytes"))
+        flops, moved = sum(one.flops for one in self.omissions), sum(one.bytes for one in self.omissions)
         all_flops = flops + sum(repeat * case.flops for repeat, case in cases) or 1
         all_bytes = moved + sum(repeat * case.bytes for repeat, case in cases) or 1
         heaviest = sorted(
@@ -187,7 +187,7 @@ class Entry:
         holds_weights = case.pass_ != "gradient" and not self.tied
         cached = op.cached_elements if isinstance(op, Attention) and case.pass_ == "forward" else 0
         itemsize = case.precision.operands.itemsize
-        return {"weight_bytes": holds_weights * case.weight_bytes, "cache_bytes": cached * itemsize}
+        return {"weight_bytes": case.weight_bytes if holds_weights else 0, "cache_bytes": cached * itemsize}
 
     @property
     def place(self) -> dict[str, Any]:

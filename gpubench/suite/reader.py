@@ -45,7 +45,7 @@ def parse_suite(text: str, path: Path) -> Suite:
     try:
         table = tomllib.loads(text, parse_float=_float)
     except tomllib.TOMLDecodeError as error:
-        hint = "; it has no-break spaces, which TOML does not take for spaces" * ("\xa0" in text)
+        hint = "; it has no-break spaces, which TOML does not take for spaces" if "\xa0" in text else ""
         raise ValueError(f"not valid TOML: {error}{hint}") from None
     return _suite_of(table, path)
 
@@ -75,15 +75,15 @@ def _suite_of(table: dict[str, Any], path: Path) -> Suite:
         cases += (1 + len(layer.variants)) * len(layer.batches) * len(layer.dtypes) * len(layer.passes)
         limits.require_within(cases, limits.CASES, "or more cases after sweeps")
     return Suite(
-        keys.name or path.stem,
-        str(path),
-        tuple(layers),
-        keys.trials,
-        keys.description,
-        keys.model,
-        tuple(keys.left_out),
-        keys.parameters,
-        keys.fallback_dtype,
+        name=keys.name or path.stem,
+        source=str(path),
+        layers=tuple(layers),
+        trials=keys.trials,
+        description=keys.description,
+        is_model=keys.model,
+        omissions=tuple(keys.left_out),
+        counted_parameters=keys.parameters,
+        fallback_dtype=keys.fallback_dtype,
     )
 
 

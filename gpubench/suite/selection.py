@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from gpubench.errors import InputError, blaming, suggest
-from gpubench.ops import Case, Moe
+from gpubench.ops import Attention, Case, Moe, Op
 from gpubench.suite import limits
-from gpubench.suite.model import Entry, Layer, Suite, Variant
+from gpubench.suite.model import Entry, Layer, Suite
 from gpubench.suite.names import dtype_name, pass_name
 from gpubench.suite.schema import validate
 from gpubench.units import listing
@@ -80,23 +80,48 @@ def batch_doubt(suite: Suite, selection: Selection) -> str | None:
     return None
 
 
+def doubts(suite: Suite, selection: Selection) -> list[str]:
+    """Warnings of what will not be measured as the suite or the options seem to ask."""
+    found = []
+    if doubt := batch_doubt(suite, selection):
+        found.append(f"{doubt}.")
+    if padded := [layer.name for layer in _matching(suite, selection.layers) if _attends_to_padding(layer.op)]:
+        found.append(
+            f"lengths masks nothing in {listing(padded)}, whose time and FLOPs are those of the padded batch. "
+            "key_lengths gives each sequence its own count of keys."
+        )
+    return found
+
+
+def _attends_to_padding(op: Op) -> bool:
+    is_self_attention = isinstance(op, Attention) and not op.keys and not op.key_lengths
+    return is_self_attention and bool(op.sequences and op.sequences.lengths)
+
+
 def _entries(layer: Layer, batches: list[int], dtypes: list[str], passes: list[str]) -> Iterator[Entry]:
     batches = [] if layer.op.stands_alone else batches
     if batches:
         with blaming(f"layer '{layer.name}': --batch"):
             limits.require_sane(layer.op.model_copy(update={"batch": max(batches)}))
-    forms = [(layer.name, None, Variant("", layer.op, sweep=layer.sweep))]
-    for (name, variant_of, form), batch in itertools.product(
-        [*forms, *((one.name(layer.name), layer.name, one) for one in layer.variants)], batches or layer.batches
-    ):
-        op = form.op
-        with blaming(f"layer '{name}': at batch {batch}"):
-            sized = op if batch == op.batch else validate(type(op), vars(op.with_batch(batch)))
+    for variant, batch in itertools.product([None, *layer.variants], batches or layer.batches):
+        name, op = (variant.name(layer.name), variant.op) if variant else (layer.name, layer.op)
+        if batch != op.batch:
+            with blaming(f"layer '{name}': at batch {batch}"):
+                op = validate(type(op), vars(op.with_batch(batch)))
         for dtype, pass_ in itertools.product(dtypes or layer.dtypes, layer.passes):
             if not passes or pass_ in passes:
-                tile, search, case = layer.tiles.get(pass_, {}), layer.search.get(pass_, {}), Case(sized, pass_, dtype)
-                place = layer.repeat, variant_of, form.share, form.sweep, layer.tied
-                yield Entry(name, case, tile, search, *place, step_name=layer.step_name)
+                yield Entry(
+                    layer=name,
+                    case=Case(op, pass_, dtype),
+                    tile=layer.tiles.get(pass_, {}),
+                    search=layer.search.get(pass_, {}),
+                    repeat=layer.repeat,
+                    variant_of=layer.name if variant else None,
+                    share=variant.share if variant else None,
+                    sweep=variant.sweep if variant else layer.sweep,
+                    tied=layer.tied,
+                    step_name=layer.step_name,
+                )
 
 
 def _normalised(option: str, words: Sequence[str], name: Callable[[str], str]) -> list[str]:

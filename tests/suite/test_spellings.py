@@ -120,6 +120,12 @@ def test_a_bucket_is_a_full_batch_of_its_lengths_and_empty_ones_are_dropped(work
     ]  # fmt: skip
 
 
+def test_an_attention_that_gets_lengths_says_that_it_computes_the_padding(cli):
+    layer = "attention batch=2 steps=8 features=4 heads=1"
+    assert "lengths masks nothing in attention" in cli("show", f"{layer} lengths=3,8").stderr
+    assert not cli("show", f"{layer} key_lengths=8,9").stderr
+
+
 def test_a_sweep_of_density_ends_with_the_dense_layer(workdir):
     text = SWEEP + '[[layer]]\nname = "mm"\nop = "matmul"\nm = 2\nn = 2\nk = 2\ndensity_a = [0.25, 0.5, 1]'
     assert [(e.layer, e.case.op.density) for e in expand(read(text), Selection(passes=["forward"]))] == [
