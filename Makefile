@@ -14,11 +14,17 @@ COMMA    := ,
 BIN      := $(VENV)/bin
 CUDA     := $(shell $(PYTHON) -I gpubench/devices/driver.py)
 GPU_RUN  := $(if $(CUDA),,$(wildcard $(SIMGPU)))
-GPU_DEPS := $(VENV)/.$(or $(CUDA),cuda13) $(VENV)/.sass $(VENV)/.triton
+# Linux has the CUDA compilers as wheels, so the tests compile the kernels there even without a GPU.
+GPU_TEST := $(if $(CUDA)$(filter Linux,$(shell uname -s)),$(COMMA)$(or $(CUDA),cuda13)$(COMMA)sass)
+TESTING  := $(VENV)/.test$(GPU_TEST)
 # The releases of PyTorch that are built for each extra's CUDA.
 TORCH    ?= $(if $(filter cuda12,$(CUDA)),"torch<2.11","torch>=2.11")
 SKIPPED  := $(VENV)/skipped-without-torch.txt
 PYTEST   := $(BIN)/python -m pytest -q
+
+# The tests and linters import few of their packages' modules, so each is compiled when it first is, and then kept.
+$(TESTING) $(VENV)/.lint: PIP_ARGS := --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-torch test-gpu lint bench nightly ab gpu-check clean
 .NOTPARALLEL:
@@ -26,8 +32,7 @@ PYTEST   := $(BIN)/python -m pytest -q
 run: $(VENV)/.$(or $(CUDA),base)
 	$(BIN)/gpubench run $(SUITE) $(ARGS)
 
-# Linux has the CUDA compilers as wheels, so the kernels are compiled there even without a GPU.
-test: $(VENV)/.test $(if $(filter Linux,$(shell uname -s)),$(GPU_DEPS))
+test: $(TESTING)
 	$(PYTEST) -n auto --maxprocesses 8 -m "not gpu" --list-torch $(SKIPPED) $(ARGS)
 ifeq ($(CUDA)$(GPU_RUN),)
 	@echo "Skipping the gpu tests: there is no NVIDIA GPU, and no simulator at SIMGPU=$(SIMGPU)."
@@ -42,7 +47,7 @@ test-torch:
 	$(PYTEST) -n auto --maxprocesses 8 -m "not gpu" @$(SKIPPED) $(ARGS)
 
 # The simulator is an A100 unless it is told otherwise. The tests marked every_gpu run on its other models too.
-test-gpu: $(VENV)/.test $(GPU_DEPS)
+test-gpu: $(TESTING)
 	$(GPU_RUN) $(PYTEST) -n auto --maxprocesses 8 -m gpu --require-gpu $(ARGS)
 	$(foreach model,$(if $(GPU_RUN),$(MODELS)),SIMGPU_DEVICE=$(model) SIMGPU_FULL_SIZE=1 SIMGPU_TRUNCATE_MMA=1 \
 		$(GPU_RUN) $(PYTEST) -n auto --maxprocesses 8 -m every_gpu --require-gpu &&) true
@@ -60,7 +65,7 @@ bench: $(BENCH)/.ready
 
 $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/python -m pip install -q -e ".$(if $(CUDA),[$(CUDA)$(COMMA)triton])" $(TORCH)
+	$(BENCH)/bin/python -m pip install -q -e ".$(if $(CUDA),[$(CUDA)])" $(TORCH)
 	@touch $@
 
 # Runs the suite into HISTORY, writes the reports to REPORTS, and fails if the gate does.
@@ -81,7 +86,7 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One marker file an extra.
+# A marker file for each list of extras.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".$(if $(filter base,$*),,[$*])"
+	$(BIN)/python -m pip install -q $(PIP_ARGS) -e ".$(if $(filter base,$*),,[$*])"
 	@touch $@

@@ -86,8 +86,9 @@ def workdir(tmp_path, monkeypatch):
     return tmp_path
 
 
-# These, and a refused run, change nothing in their process. So they need none of their own, which takes seconds.
-ONLY_READ = ("accept", "compare", "gate", "history", "report", "show", "init", "suites")
+def needs_its_own_process(words, environment):
+    """Starting one takes a second. A plugin or a model is code that would stay loaded, and Dask keeps its threads."""
+    return bool(environment or {"--cluster", "--confirm"} & {*words} or any(".py" in word for word in words))
 
 
 def in_this_process(words):
@@ -100,12 +101,11 @@ def in_this_process(words):
 def cli(workdir):
     def run(*arguments, code=0, **environment):
         words = list(map(str, arguments))
-        is_refused = code == 2 and words[0] in ("run", "verify", "profile")
-        if (words[0] in ONLY_READ or is_refused) and not environment and not {"--plugin", "--confirm"} & {*words}:
-            done = in_this_process(words)
-        else:
+        if needs_its_own_process(words, environment):
             command = [sys.executable, "-m", "gpubench", *words]
             done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=900)
+        else:
+            done = in_this_process(words)
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done

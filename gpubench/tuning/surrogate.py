@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr
+import scipy  # which loads scipy.special only when it is used
 from threadpoolctl import ThreadpoolController
 
 from gpubench.tuning.encoding import Encoding
@@ -99,7 +99,7 @@ class Surrogate:
             pool = np.union1d(self._sample(close & free, _POOL // 2), self._sample(free, _POOL))
         (mean, runs), (deviation, _) = self._process.predict(points, values, self._space.points[pool])
         z = (mean - values[0].max()) / deviation
-        gain = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+        gain = deviation * (z * scipy.special.ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
         return int(pool[np.argmax(gain * np.clip(runs, 0.02, 1))])
 
 

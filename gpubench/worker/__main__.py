@@ -1,6 +1,7 @@
 """The worker process: reads pickled requests on stdin and answers on stdout, until either closes."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import threading
@@ -60,6 +61,7 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             send(Raised(explained(error)))
+    gc.freeze()  # or Python would spend half a second on collecting the libraries' objects as it exits
 
 
 if __name__ == "__main__":
