@@ -36,6 +36,23 @@ def _arrivals(emissions: np.ndarray, states: np.ndarray) -> np.ndarray:
     return arrivals
 
 
+def _spelling(label: np.ndarray, blank: int, frames: int, number: int) -> np.ndarray:
+    """A class for each frame: the label at a symbol a frame, so that no two frames of it can change places, and blanks.
+
+    Number 0 has half of the label at either end. The others move it along the frames, and lack its first and last
+    symbols, which a path that may begin or end anywhere would not pay for.
+    """
+    repeats = np.flatnonzero(label[1:] == label[:-1]) + 1
+    symbols = np.insert(label, repeats, blank)[:frames]
+    spare = frames - len(symbols)
+    if number == 0:
+        return np.insert(symbols, len(symbols) // 2, np.full(spare, blank))
+    start, path = min((number - 1) * len(symbols) % frames, spare), np.full(frames, blank)
+    inner = symbols[1:-1]
+    path[start + 1 : start + 1 + len(inner)] = inner
+    return path
+
+
 def edit_distance(first: np.ndarray, second: np.ndarray) -> int:
     """Levenshtein's distance. The loop is over `first`, so give it the shorter."""
     places = row = np.arange(len(second) + 1)
@@ -136,14 +153,13 @@ class Ctc(Op):
 
     def _spelt(self, doubts: Spotlight, turn: int, inputs: Arrays) -> Arrays:
         """One path has nearly all of the probability, so the loss is small enough for a single frame to show in it."""
-        frames, rows = np.arange(self.input.steps)[:, None], np.arange(self.batch)
-        states = np.minimum(frames, inputs["lengths"] - 1) * (2 * inputs["label_lengths"] + 1) // inputs["lengths"]
-        symbols = inputs["labels"][rows, np.minimum(states // 2, self.width - 1)]
         x = inputs["x"].copy()
         lead, doubted = 4 + math.log(x.size / self.batch), np.nonzero(doubts.mask(turn))
         rivals = np.resize(np.roll(by_risk(self.classes), -turn * len(doubted[0])), len(doubted[0]))
         x[(*doubted, rivals)] = lead + 3
-        x[frames, rows, np.where(states % 2, symbols, self.classes - 1)] = lead
+        for row, (frames, count) in enumerate(zip(inputs["lengths"], inputs["label_lengths"], strict=True)):
+            path = _spelling(inputs["labels"][row, :count], self.classes - 1, frames, turn + row)
+            x[np.arange(frames), row, path] = lead
         return {"x": x}
 
     def integers(self) -> Arrays:

@@ -38,7 +38,12 @@ def shifted_logits(spread: float, near: float, far: float) -> list[HardData]:
     return [shifted("large logits", 1), shifted("far negative logits", -1)]
 
 
-def leading_logits(x: Tensor, precision: Precision, leads: int = 16) -> list[HardData]:
+def with_leads(x: np.ndarray, is_lead: np.ndarray) -> np.ndarray:
+    """Logits of which the leads have like shares, and the others next to none."""
+    return np.where(is_lead, x / 8, x - 40)
+
+
+def leading_logits(x: Tensor, precision: Precision, leads: int) -> list[HardData]:
     """Among thousands of like logits, one that a sum or a maximum leaves out would be lost in the rounding."""
     few, lone = (Spotlight.on(x, x.axes[-1:], count) for count in (leads, 1))
     # Below the numbers that kernels put in place of minus infinity, where the format has room.
@@ -51,7 +56,7 @@ def leading_logits(x: Tensor, precision: Precision, leads: int = 16) -> list[Har
         return changed | ({"labels": labels} if "labels" in inputs else {})
 
     def dominant(turn: int, inputs: Arrays) -> Arrays:
-        return {"x": np.where(few.mask(turn), inputs["x"] / 8, inputs["x"] - 40)} | with_labels(few, turn, inputs)
+        return {"x": with_leads(inputs["x"], few.mask(turn))} | with_labels(few, turn, inputs)
 
     def alone(turn: int, inputs: Arrays) -> Arrays:
         return {"x": np.where(lone.mask(turn), np.float32(peak), np.float32(rest))}

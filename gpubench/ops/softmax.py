@@ -1,6 +1,7 @@
 """Softmax over the features."""
 
 import math
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -8,10 +9,29 @@ import numpy as np
 from gpubench.ops.bounds import FLOAT16_LEAST_NORMAL
 from gpubench.ops.hard import HardData
 from gpubench.ops.inputs import Sequences, Vector
-from gpubench.ops.logits import LOGIT_LIMIT, leading_logits, shifted_logits
+from gpubench.ops.logits import LOGIT_LIMIT, leading_logits, shifted_logits, with_leads
 from gpubench.ops.op import Arrays, Tensor
 from gpubench.ops.precision import Precision
 from gpubench.ops.shaped import Shaped, tensor_of
+from gpubench.ops.spotlight import Spotlight
+
+_TERMS = 32  # of a row's sum that matter: the most of which each is still well over the widest bound, 1.6%
+
+
+def _few_terms_of_the_gradient(x: Tensor) -> list[HardData]:
+    """A few shares have a `dy`. One more has none, so its `dx` shows the row's sum with no term of its own beside it.
+
+    One series of sets takes the positions from the riskiest on, and a second from the other end.
+    """
+    terms, witness = (Spotlight.on(x, x.axes[-1:], count) for count in (_TERMS, 1))
+
+    def change(turn: int, inputs: Arrays) -> Arrays:
+        is_lead = terms.mask(turn) | witness.mask(-1 - turn)
+        return {"x": with_leads(inputs["x"], is_lead), "dy": terms.lit(inputs["dy"], turn)}
+
+    first = terms.in_turns("a few dominant logits, with the only non-zero dy", change)
+    second = terms.in_turns("a few other dominant logits", lambda turn, inputs: change(-1 - turn, inputs))
+    return [replace(one, is_coarse=False) for one in (*first, *second)]
 
 
 class Softmax(Shaped):
@@ -36,7 +56,9 @@ class Softmax(Shaped):
         return 16 + math.sqrt(self.features) / 2
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
-        return [*shifted_logits(8, 200, 2000), *leading_logits(self.tensors()["x"], precision)]
+        x = self.tensors()["x"]
+        few = leading_logits(x, precision, _TERMS) if pass_ == "forward" else _few_terms_of_the_gradient(x)
+        return [*shifted_logits(8, 200, 2000), *few]
 
     def reference(self, pass_: str, inputs: Arrays) -> Arrays:
         if pass_ == "forward":
