@@ -152,9 +152,10 @@ def _over_a_part(part: str, call: Callable[..., Any], operands: list[Any], optio
 def _of_another_row(rows: str, call: Callable[..., Any], operands: list[Any], options: dict[str, Any]) -> Any:
     result = np.array(call(*operands, **options))
     flat = result.reshape(-1)
-    flat[{"every row the first's": slice(None), "the last row its neighbour's": slice(-1, None)}[rows]] = flat[
-        0 if rows.startswith("every") else -min(2, len(flat))
-    ]
+    if rows == "every row the first's":
+        flat[:] = flat[0]
+    elif len(flat) > 1:
+        flat[-1] = flat[-2]
     return flat.reshape(result.shape)
 
 

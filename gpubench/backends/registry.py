@@ -64,9 +64,8 @@ def load_backend(name: str) -> Mapping[str, KernelMaker]:
 
 
 def kernel_names(backend: str, op: str, pass_: str) -> list[str]:
-    return ["builtin"] * (op in load_backend(backend) and is_built_in(OPS[op])) + list(
-        PLUGIN_KERNELS.get((backend, op, pass_), {})
-    )
+    own = ["builtin"] if op in load_backend(backend) and is_built_in(OPS[op]) else []
+    return [*own, *PLUGIN_KERNELS.get((backend, op, pass_), {})]
 
 
 def kernel_for(backend: str, case: Case, device: DeviceInfo, name: str = "builtin") -> Kernel:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,15 @@ class Ruling:
     failure: str | None = None
 
 
+class _Chunk(NamedTuple):
+    """The errors of some of an output's elements."""
+
+    worst: float
+    at: int  # the worst one's place in the output
+    beyond: int  # how many are over the bound
+    squares: float  # their sum
+
+
 def is_within(error: float, rms_error: float, elements: int, bounds: Bounds) -> bool:
     """Whether an output with these errors passes. The mean of few elements is noisy, so it gets some room."""
     return error <= bounds.worst and rms_error <= bounds.rms * (1 + 3 / math.sqrt(elements))
@@ -38,20 +48,14 @@ def _check(case: Case, outputs: Arrays, data: Data, bounds: Bounds) -> Ruling:
     if data.magnitudes is None:
         failures = (_unequal(name, outputs[name], data.expected[name]) for name in outputs)
         return Ruling(0.0, 0.0, Bounds(0.0), next(filter(None, failures), None))
-    verdicts = [
-        _within(
-            name,
-            outputs[name],
-            data.expected[name],
-            data.magnitudes[name],
-            bounds.stored_as or case.dtype_of(tensor, written=True),
-            bounds,
-        )
-        if not tensor.is_integer
-        else Ruling(0.0, 0.0, bounds, _unequal(name, outputs[name], data.expected[name]))
-        for name, tensor in case.outputs.items()
-        if name in outputs
-    ]
+    verdicts = []
+    for name in [name for name in case.outputs if name in outputs]:
+        tensor, got, expected = case.outputs[name], outputs[name], data.expected[name]
+        if tensor.is_integer:
+            verdicts.append(Ruling(0.0, 0.0, bounds, _unequal(name, got, expected)))
+        else:
+            dtype = bounds.stored_as or case.dtype_of(tensor, written=True)
+            verdicts.append(_within(name, got, expected, data.magnitudes[name], dtype, bounds))
     failure = next((verdict.failure for verdict in verdicts if verdict.failure), None)
     return Ruling(max(v.error for v in verdicts), max(v.rms_error for v in verdicts), bounds, failure)
 
@@ -82,7 +86,7 @@ def _within(
     if bounds.is_normwise:
         scale = np.maximum(scale, scale.mean(dtype=np.float64), dtype=np.float32)
 
-    def measure(block: slice) -> list[tuple[float, int, int, float]]:
+    def measure(block: slice) -> list[_Chunk]:
         found = []
         for start in range(block.start, block.stop, _CHUNK):
             span = slice(start, min(start + _CHUNK, block.stop))
@@ -97,12 +101,12 @@ def _within(
                 at = int(np.argmax(error))
                 worst = math.inf if np.isnan(error[at]) else float(error[at])
                 beyond = 0 if worst <= bounds.worst else int(np.count_nonzero(~(error <= bounds.worst)))
-                found.append((worst, start + at, beyond, float(np.square(error).sum())))
+                found.append(_Chunk(worst, start + at, beyond, float(np.square(error).sum())))
         return found
 
     parts = [part for block in thread_map(measure, spans(flat.size, 16 * _CHUNK)) for part in block]
-    error, at, _, _ = max(parts, key=lambda part: part[0])
-    count, rms = sum(part[2] for part in parts), math.sqrt(sum(part[3] for part in parts) / flat.size)
+    error, at, _, _ = max(parts, key=lambda part: part.worst)
+    count, rms = sum(part.beyond for part in parts), math.sqrt(sum(part.squares for part in parts) / flat.size)
     failure = None
     if count:
         how = f"are beyond the error bound {bounds.worst:.1e}"

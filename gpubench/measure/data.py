@@ -71,8 +71,8 @@ def seeded(case: Case, names: Collection[str], largest_integer: int = 0, compact
         for name, tensor in tensors.items()
         if name in names and name not in integers
     }
-    for name, values in () if largest_integer else drawn.items():
-        if (made := op.realistic(name, values)) is not values:
+    for name, values in drawn.items():
+        if not largest_integer and (made := op.realistic(name, values)) is not values:
             drawn[name] = _rounded(case, tensors[name], made)
     return drawn | {name: integers[name] for name in names if name in integers}
 

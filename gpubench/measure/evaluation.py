@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 from gpubench.errors import InputError
 from gpubench.measure.noise import is_kept_as_stored
 from gpubench.measure.repeats import periods
-from gpubench.ops import Arrays, Case, Op, is_built_in
+from gpubench.ops import Arrays, Case, Op, Tensor, is_built_in
 from gpubench.ops.op import Split
 from gpubench.threads import spans, thread_count, thread_map
 
@@ -26,8 +26,7 @@ def _blas() -> Any:
 
 def host_bytes(case: Case) -> int:
     """Roughly the most host memory that checking a case takes, apart from a CPU's own buffers."""
-    drawn = [tensor.as_drawn for tensor in case.inputs.values()]
-    seeded = sum(t.size * (1 if t.code else 2 if is_kept_as_stored(case, t) else 4) for t in drawn)
+    seeded = sum(_seeded_bytes(case, tensor.as_drawn) for tensor in case.inputs.values())
     hard = [tensor.as_drawn.size for tensor in periods(case, [case])[1].inputs.values()]
     inputs = max(seeded, 4 * sum(hard) + 8 * max(hard))  # hard data is changed and rounded in copies
     expected = sum(tensor.size * (_expected_dtype(case, name).itemsize + 4) for name, tensor in case.outputs.items())
@@ -35,7 +34,13 @@ def host_bytes(case: Case) -> int:
     return inputs + expected + max(_working_bytes(case), read_back)
 
 
+def _seeded_bytes(case: Case, tensor: Tensor) -> int:
+    is_as_stored = tensor.code or is_kept_as_stored(case, tensor)
+    return tensor.size * (case.itemsize(tensor) if is_as_stored else 4)
+
+
 def _working_bytes(case: Case) -> int:
+    """Of the reference: its tensors in float64 and in float32, and as much again for each chunk's temporaries."""
     split, tensors = _split(case), case.tensors
     if not split:
         return 16 * sum(tensor.size for tensor in tensors.values())

@@ -90,7 +90,10 @@ class Reference:
 
     def part(self, dataset: Dataset) -> Case:
         """The case whose rows the dataset repeats. The seeded data repeats none, and nor does a small case's."""
-        return self.case if dataset == SEEDED else self._periods[dataset not in (INTEGER, REPEATING_SOONER)]
+        if dataset == SEEDED:
+            return self.case
+        shorter, longer = self._periods
+        return shorter if dataset in (INTEGER, REPEATING_SOONER) else longer
 
     @property
     def quickest(self) -> Dataset:

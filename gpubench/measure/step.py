@@ -56,7 +56,7 @@ class Part:
         stored_bytes = sum(map(self.size_bytes, self.stored))
         cache_bytes = device.info.l2_bytes or last_level_cache_bytes()
         enough = math.ceil(_BEYOND_CACHE * cache_bytes / stored_bytes) if stored_bytes else 1
-        return min(uses, enough + bool(self.updated))
+        return min(uses, enough + 1 if self.updated else enough)
 
     def owner(self, name: str) -> Hashable:
         """Equal for a tensor that several passes of one layer only read, which the step then holds once."""
@@ -70,8 +70,11 @@ def step_bytes(order: Sequence[Part], device: Device) -> int:
     for part, uses in Counter(order).items():
         kernel, copies = part.kernel, part.copies(uses, device)
         for name in kernel.inputs | kernel.outputs:
-            count = (copies if name in part.stored else 1) + (name in part.updated)
-            count += bool(kernel.hidden_bytes()) and name in kernel.outputs  # a library's own output
+            count = copies if name in part.stored else 1
+            if name in part.updated:  # what it held at first
+                count += 1
+            if name in kernel.outputs and kernel.hidden_bytes():  # a library's own output
+                count += 1
             held[part.owner(name)] = max(held[part.owner(name)], count * part.size_bytes(name))
     return held.total() + max(one.kernel.workspace_bytes(one.tile) + one.kernel.hidden_bytes() for one in set(order))
 
@@ -125,7 +128,7 @@ class Step:
         """A launch for each copy of its stored inputs. Each has run once, so that nothing loads while it is timed."""
         launches, buffers, stored = [], self._buffers[part], part.stored
         for number in range(part.copies(self._uses[part], self._device)):
-            arrays = {name: self._copy_of(one, number * (name in stored)).array for name, one in buffers.items()}
+            arrays = {name: self._copy_of(one, number if name in stored else 0).array for name, one in buffers.items()}
             launches.append(part.kernel.bind(part.tile, arrays | {"workspace": self._workspace.array}))
         for launch in launches:
             launch(self._device.stream)

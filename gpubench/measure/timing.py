@@ -64,7 +64,8 @@ class Timer:
             restore()
             launch(device.stream)
         self.replay: Replay = graph or (lambda: launch(device.stream))
-        self.method = "graph" if graph else "clock" if device.info.kind == "cpu" else "launch"
+        directly = "clock" if device.info.kind == "cpu" else "launch"
+        self.method = "graph" if graph else directly
         self._delay_ms = _GRAPH_DELAY_MS if graph else _LAUNCH_DELAY_MS
 
     def read(self, delay_ms: float) -> Reading:
@@ -106,11 +107,12 @@ def measure(
     run_until(time.perf_counter() + warm_up_s)
     turns = [(timer, Samples()) for timer in timers]
     first, *rivals = all_series = [series for _, series in turns]
+    pitch_s = 2 * stopping.span_s / stopping.most  # so that quick launches take half of their samples to cross the span
     began = time.perf_counter()
     while not are_done([series for _, series in turns], stopping):
         for timer, series in turns:
             timer.sample(series)
         turns = [(timers[0], first)] if of_rivals and are_done(rivals, of_rivals) else turns[::-1]
         poll()
-        run_until(began + len(first.samples_ms) * 2 * stopping.span_s / stopping.most)
+        run_until(began + len(first.samples_ms) * pitch_s)
     return all_series

@@ -62,7 +62,7 @@ class Attention(KeyCache):
     @property
     def extras(self) -> tuple[str, ...]:
         given = tuple(name for name in (*_FORWARD_ONLY, "softcap") if getattr(self, name))
-        return given + ("value_size",) * (self.value_features != self.head_size)
+        return given if self.value_features == self.head_size else (*given, "value_size")
 
     @property
     def forward_only(self) -> str | None:

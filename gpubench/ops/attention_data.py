@@ -25,15 +25,24 @@ _LEVEL = 64  # a key's last feature, where that alone sets its score: well over 
 def hard_sets(op: "Attention", pass_: str, precision: Precision) -> list[HardData]:
     """In 16 bits no set lets a share depend on the last bits of a large score."""
     is_narrow = bool(precision.output.roundoff)
-    matches = [_at_the_edge(op, "last", 1), *[_at_the_edge(op, "first", 0)] * bool(op.window), *_picking_keys(op)]
-    sets = [_one_hot(op)] * (not op.softcap) if is_narrow else [scaled("large scores", {"q": 3, "k": 3})]
-    sets += [replace(one, roundings=_OF_A_MATCH) for one in matches]
-    sets += _capped(op, op.softcap) if op.softcap else []
-    if pass_ == "forward":
-        sets += [_equal_and_far_below(op, precision), *_few_values(op), *[_heavy_sinks(op)] * bool(op.sinks)]
-        return [*(_as_cached(op, one) for one in sets), *[_rearranged(op)] * bool(op.page or op.key_lengths)]
-    few_dy = few_terms("dy", op.tensors()["dy"], ["step"], 2)
-    return [*sets, _far_below(op, is_narrow), *_few_queries_and_keys(op), *few_dy]
+    sets, edges = [], [_at_the_edge(op, "last", 1)]
+    if not is_narrow:
+        sets.append(scaled("large scores", {"q": 3, "k": 3}))
+    elif not op.softcap:
+        sets.append(_one_hot(op))
+    if op.window:
+        edges.append(_at_the_edge(op, "first", 0))
+    sets += [replace(one, roundings=_OF_A_MATCH) for one in (*edges, *_picking_keys(op))]
+    if op.softcap:
+        sets += _capped(op, op.softcap)
+    if pass_ != "forward":
+        few_dy = few_terms("dy", op.tensors()["dy"], ["step"], 2)
+        return [*sets, _far_below(op, is_narrow), *_few_queries_and_keys(op), *few_dy]
+    sets += [_equal_and_far_below(op, precision), *_few_values(op)]
+    if op.sinks:
+        sets.append(_heavy_sinks(op))
+    cached = [_as_cached(op, one) for one in sets]
+    return [*cached, _rearranged(op)] if op.page or op.key_lengths else cached
 
 
 def _as_cached(op: "Attention", hard: HardData) -> HardData:

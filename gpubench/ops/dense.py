@@ -170,8 +170,13 @@ class Dense(Weighted):
     def split_axes(self, pass_: str) -> tuple[str, ...]:
         if self.density:
             return ()
-        units = ["unit"] if not self.quantised or self.quantised.has_whole_blocks else []
-        return ("batch", *["step"] * bool(self.sequences), *units, *["feature"] * (pass_ == "gradient"))
+        can_split = {
+            "batch": True,
+            "step": self.sequences is not None,
+            "unit": not self.quantised or self.quantised.has_whole_blocks,
+            "feature": pass_ == "gradient",
+        }
+        return tuple(axis for axis, can in can_split.items() if can)
 
     def resized(self, axis: str, length: int) -> Self:
         if axis == "feature":

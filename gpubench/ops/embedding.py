@@ -72,7 +72,7 @@ class Embedding(Op):
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
         """A row of the gradient may have any number of terms, and a library adds each of them in its dtype."""
         bounds = super().error_bounds(pass_, precision, inexact, roundings)
-        return replace(bounds, worst=max(bounds.worst, 4 * precision.output.roundoff * inexact))
+        return replace(bounds, worst=max(bounds.worst, 4 * precision.output.roundoff)) if inexact else bounds
 
     def integers(self) -> Arrays:
         tokens = np.random.default_rng(1).integers(self.vocabulary, size=(self.input.steps, self.batch), dtype=np.int32)

@@ -77,7 +77,8 @@ class Matmul(Op):
 
     def tensors(self) -> dict[str, Tensor]:
         def matrix(rows: str, columns: str, is_transposed: bool = False, limit: float = 1.0) -> Tensor:
-            axes = (*["count"] * (self.count > 1), *((columns, rows) if is_transposed else (rows, columns)))
+            sides = (columns, rows) if is_transposed else (rows, columns)
+            axes = ("count", *sides) if self.count > 1 else sides
             return Tensor(tuple(getattr(self, axis) for axis in axes), "matrix", limit, axes=axes)
 
         x, y = matrix("m", "k", self.transpose_a), matrix("m", "n")

@@ -134,7 +134,7 @@ def hard_sets(op: "Moe") -> list[HardData]:
         HardData("tokens that all choose the same experts", partial(_all_on_the_same, op)),
         HardData("experts with very uneven numbers of tokens", partial(_uneven, op)),
         scaled("large values", {"x": 4}),
-        *[blocks] * bool(op.weights == "fp8_block" and period_of(op)),
+        *([blocks] if op.weights == "fp8_block" and period_of(op) else []),
         *_few_weights(op),
         *_few_features(op),
     ]

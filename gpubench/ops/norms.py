@@ -76,16 +76,18 @@ class Norm(Shaped):
 
     def reads(self, pass_: str) -> tuple[str, ...]:
         if pass_ == "forward":
-            return ("x", "w", *["b"] * self.has_bias, *(() if self.measures else self.statistics))
-        return ("x", "w", "dy", *self.statistics, *["y"] * self.has_relu)
+            operands = ("x", "w", "b") if self.has_bias else ("x", "w")
+            return operands if self.measures else (*operands, *self.statistics)
+        saved = (*self.statistics, "y") if self.has_relu else self.statistics
+        return ("x", "w", "dy", *saved)
 
     def writes(self, pass_: str) -> tuple[str, ...]:
         if pass_ == "forward":
             return ("y", *(self.statistics if self.measures else ()))
-        return ("dx", "dw", *["db"] * self.has_bias)
+        return ("dx", "dw", "db") if self.has_bias else ("dx", "dw")
 
     def flops(self, pass_: str) -> int:
-        return self.elements * (3 + 3 * self.measures) * (1 if pass_ == "forward" else 2)
+        return self.elements * (6 if self.measures else 3) * (1 if pass_ == "forward" else 2)
 
     def terms(self, pass_: str) -> int:
         return self.length if pass_ == "forward" else max(self.length, self.elements // self.features)
@@ -194,10 +196,10 @@ class _OverFeatures(Norm):
 
     def writes(self, pass_: str) -> tuple[str, ...]:
         first, *others = super().writes(pass_)
-        return (first, *["sum"] * bool(self.residual), *others)
+        return (first, "sum", *others) if self.residual else (first, *others)
 
     def flops(self, pass_: str) -> int:
-        return super().flops(pass_) + self.elements * bool(self.residual)
+        return super().flops(pass_) + (self.elements if self.residual else 0)
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         sets = super().hard_data(pass_, precision)

@@ -147,7 +147,8 @@ class MaxPool(Pool):
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         far = np.float32(2.0**precision.reach)
         negative = HardData("windows that are all negative", lambda inputs: {"x": (inputs["x"] - 2) * far})
-        return [negative] * (pass_ == "forward") + super().hard_data(pass_, precision)
+        sets = super().hard_data(pass_, precision)
+        return [negative, *sets] if pass_ == "forward" else sets
 
     def alternatives(self, pass_: str, inputs: Arrays, outputs: Arrays, expected: Arrays) -> Arrays:
         """Any of equal maxima may win."""

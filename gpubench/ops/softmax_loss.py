@@ -80,7 +80,7 @@ class SoftmaxLoss(Op):
 
     def error_bounds(self, pass_: str, precision: Precision, inexact: bool, roundings: float = 0.0) -> Bounds:
         bounds = super().error_bounds(pass_, precision, inexact, roundings)
-        rounded = _OF_LOGARITHMS[pass_] * precision.output.roundoff * inexact
+        rounded = _OF_LOGARITHMS[pass_] * precision.output.roundoff if inexact else 0
         return replace(bounds, worst=max(bounds.worst, rounded))
 
     def integers(self) -> Arrays:

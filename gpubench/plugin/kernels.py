@@ -65,7 +65,7 @@ def _space(space: Mapping[str, Sequence[int]] | None) -> dict[str, list[int]]:
 
 
 def _files(home: Path, sources: Sequence[str | Path]) -> tuple[Path, ...]:
-    files = (home, *(home.parent / source for source in ([sources] if isinstance(sources, str) else sources)))
+    files = (home, *(home.parent / source for source in ([sources] if isinstance(sources, str | Path) else sources)))
     for file in files:
         file.stat()
     return files

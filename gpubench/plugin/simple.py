@@ -154,7 +154,7 @@ class FormulaOp(Op):
             return Bounds(min(64 * worst + _INEXACT_ROUNDINGS * precision.operand_roundoff, 0.05))
         # In tf32 a product's operands are rounded again wherever they are intermediate results.
         rounds_again = precision.operand_roundoff > precision.output.roundoff
-        return Bounds(worst + _INEXACT_ROUNDINGS * precision.operand_roundoff * rounds_again)
+        return Bounds(worst + _INEXACT_ROUNDINGS * precision.operand_roundoff if rounds_again else worst)
 
     def hard_data(self, pass_: str, precision: Precision) -> list[HardData]:
         """The first input scaled, as far as a formula of unknown kind can be expected to bear."""
@@ -182,8 +182,8 @@ class FormulaOp(Op):
 
     def _named(self, returned: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """The forward pass's outputs, from what `forward` returned and what it did to its inputs."""
-        values = list(returned) if isinstance(returned, tuple | list) else [] if returned is None else [returned]
-        if self.results and len(values) != len(self.results):
+        values = returned if isinstance(returned, tuple | list) else [returned]
+        if self.results and (returned is None or len(values) != len(self.results)):
             raise InputError(f"op {self.name}: forward must end in: return {', '.join(self.results)}")
         outputs = dict(zip(self.results, values, strict=False)) | {name: inputs[name] for name in self.updates}
         for name, value in outputs.items():

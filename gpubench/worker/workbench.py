@@ -134,7 +134,7 @@ class Workbench:
 
     def _make_room(self, case: Case) -> None:
         """Gives up the shelf only if the memory that the allocator has kept is not enough."""
-        needed = host_bytes(case) + case.memory_bytes * self.device.shares_host_memory
+        needed = host_bytes(case) + (case.memory_bytes if self.device.shares_host_memory else 0)
         for release in (return_freed_memory, self.clear):
             if needed > free_host_bytes():
                 release()

@@ -111,10 +111,12 @@ class TorchAttention(FunctionKernel):
 
     def space(self) -> dict[str, list[int]]:
         op, (whole,) = self.op, _calls(self.op, 0)
-        kernels = [Sdpa.ANY, *[Sdpa.CUDNN, Sdpa.FLASH] * self._has_flash]
-        kernels += [Sdpa.EFFICIENT] * (self.device.kind == "cuda")
+        kernels = [Sdpa.ANY, Sdpa.CUDNN, Sdpa.FLASH] if self._has_flash else [Sdpa.ANY]
+        if self.device.kind == "cuda":
+            kernels.append(Sdpa.EFFICIENT)
         # The math kernel stores its scores, so it stands a chance only where they are fewer than the keys' elements.
-        kernels += [Sdpa.MATH] * (op.steps * op.group <= op.head_size)
+        if op.steps * op.group <= op.head_size:
+            kernels.append(Sdpa.MATH)
         space = {"sdpa": list(map(int, kernels))}
         if op.group > 1:
             can_fold = whole.band.is_full or op.steps <= _MOST_FOLDED

@@ -22,8 +22,8 @@ class AutogradKernel(TorchKernel):
 
     @property
     def inputs(self) -> dict[str, Tensor]:
-        op = self.case.op
-        return {name: op.tensors()[name] for name in (*op.reads("forward"), *["dy"] * (self.case.pass_ != "forward"))}
+        op, arriving = self.case.op, [] if self.case.pass_ == "forward" else ["dy"]
+        return {name: op.tensors()[name] for name in (*op.reads("forward"), *arriving)}
 
     @property
     def outputs(self) -> dict[str, Tensor]:

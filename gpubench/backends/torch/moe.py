@@ -96,12 +96,12 @@ class TorchMoe(Fusable):
         is_aligned = op.features * size % _ALIGNMENT == op.units * size % _ALIGNMENT == 0
         groups = is_aligned and (not op.weights or (op.weights == "fp8" and self._is_one_kernel))
         gathers = self.device.kind == "cuda" and not op.weights and op.pairs <= _MOST_GATHERED
-        return [*[GROUPED] * groups, LOOP, *[GATHERED] * gathers]
+        return [form for form, has_it in {GROUPED: groups, LOOP: True, GATHERED: gathers}.items() if has_it]
 
     def notes(self) -> list[str]:
         weights = self._op.weights
-        each = f", which dequantises their {weights} weights" * bool(weights)
-        each += " or with packed=1 uses a packed product" * ("packed" in self.space())
+        each = f", which dequantises their {weights} weights" if weights else ""
+        each += " or with packed=1 uses a packed product" if "packed" in self.space() else ""
         forms = {
             GROUPED: f"a sort and two calls of {'_scaled_grouped_mm' if weights else 'grouped_mm'}",
             LOOP: f"a loop over the chosen experts{each}",
