@@ -77,8 +77,7 @@ class Origin(Enum):
 
     OWN = auto()  # gpubench's. Its tiles are searched, and its speed depends only on what its fingerprint covers
     PLUGIN = auto()  # its tiles are searched, and nothing is known of it
-    # A vendor's. Its few forms are different algorithms, of which any may be inexact. All are tried, even untuned.
-    VENDOR = auto()
+    VENDOR = auto()  # a vendor's. Its few forms are different algorithms, and all are tried, even untuned
 
 
 class Kernel(ABC):
@@ -94,6 +93,8 @@ class Kernel(ABC):
     batch_last: ClassVar[bool] = False
     rounds_sums: ClassVar[bool] = False
     inexact: ClassVar[bool] = False
+    # A library picks its algorithm, and has inexact ones for this op. Its exact check shows which it has picked.
+    may_be_inexact: ClassVar[bool] = False
     # Whether the tiles and ranges in a suite file describe this kernel.
     follows_suite: ClassVar[bool] = False
     # Inputs that it may prepare once, in `bind`, as weights are packed for inference. They are part of its key.

@@ -64,7 +64,9 @@ class Audit:
         self.seeded = timed_dataset(self._kernel, bench.reference) if is_timed else SEEDED
 
         constant, exact_sets = bool(self._kernel.constant), self._standard.exact_sets(bench.reference)
-        if exact_sets or self.seeded != SEEDED:
+        # Whether a launch on poisoned outputs has been checked, which shows any element that the tile leaves unwritten.
+        self.has_checked = bool(exact_sets) or self.seeded != SEEDED
+        if self.has_checked:
             self.bound = bench.bind(tile, exact_sets[0] if exact_sets else REPEATING_SOONER, blind=constant)
             if constant or self.bound.timer.method == "graph":
                 bench.launch(self.bound)
@@ -79,6 +81,7 @@ class Audit:
     def check_seeded(self, label: str = "check") -> None:
         self._bench.launch(self.bound, label)
         self._judge_seeded("")
+        self.has_checked = True
 
     def check_timed(self, is_overwritten: bool) -> None:
         """Checks what the timed launches left, or if another tile has written since, one launch more."""
@@ -97,8 +100,7 @@ class Audit:
             passed = small.hard_data
         elif not self.failure:
             self._repeat()
-            hard_sets = self._standard.hard_sets(self._bench.reference)
-            passed = tuple(dataset.name for dataset in hard_sets if self._passes(dataset) and not dataset.turn)
+            passed = self._check_hard_data()
         verdict = replace(self._verdict, failure=self.failure)
         return Checked(verdict, self.bound, self._exact, self._standard.rounding, self._metrics, passed)
 
@@ -116,7 +118,7 @@ class Audit:
             bound = self._launched_on(dataset) if dataset.turn else self.bound
             if not (failure := self._failure_on(dataset, bound)):
                 continue
-            if self._standard.may_miss_exact and self._bench.loaded:
+            if self._bench.loaded and self._standard.excuses(self._bench.outputs()):
                 self._exact, self._standard = "skipped", standard_for(self._kernel, missed_exact=True)
             else:
                 self._exact = "failed"
@@ -142,10 +144,15 @@ class Audit:
             if failure := self._bench.inspect(self.bound, self._standard.bounds, inputs_too=False).failure:
                 self._fail(f"after repeated launches, {failure}", self.bound)
 
-    def _passes(self, dataset: Dataset) -> bool:
-        if not self.failure:
-            self._check(dataset, self._launched_on(dataset))
-        return not self.failure
+    def _check_hard_data(self) -> tuple[str, ...]:
+        """The kinds that it passes, before any failure."""
+        passed = []
+        for dataset in self._standard.hard_sets(self._bench.reference):
+            if not self.failure:
+                self._check(dataset, self._launched_on(dataset))
+            if not self.failure and dataset.turn == 0:
+                passed.append(dataset.name)
+        return tuple(passed)
 
     def _launched_on(self, dataset: Dataset) -> BoundTile:
         bound = self._moved_to(dataset, self.bound)
@@ -183,10 +190,11 @@ class Audit:
         """In 16 bits, no kernel is told to call itself inexact: one that has lost a term would look like one."""
         if self._standard.rounding is not Rounding.ONCE:
             return None
-        bench, rounding = self._bench, Rounding.SUMS if self._bench.case.precision.output.roundoff else Rounding.INEXACT
+        bench = self._bench
+        rounding = Rounding.SUMS if bench.case.precision.output.roundoff else Rounding.INEXACT
         wider = standard_for(self._kernel, rounding=rounding)
-        exact_sets = wider.exact_sets(bench.reference) if rounding is Rounding.SUMS else []
-        for dataset in (*exact_sets, SEEDED if failed.is_exact else failed):
-            if bench.inspect(bench.bind(self._tile, dataset), wider.bounds_on(dataset)).failure:
+        for dataset in (*wider.exact_sets(bench.reference), SEEDED if failed.is_exact else failed):
+            failure = bench.inspect(bench.bind(self._tile, dataset), wider.bounds_on(dataset)).failure
+            if failure and not (dataset.is_exact and wider.excuses(bench.outputs())):
                 return None
         return _ROUNDS_MORE[rounding]

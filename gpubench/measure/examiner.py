@@ -44,7 +44,7 @@ class Examiner:
             (dataset.name, dataset.is_exact, reference.whole_layer),
             bounds,
             {name: (buffer.loaded_digest, buffer.layout.order(buffer.tensor)) for name, buffer in self._inputs.items()},
-            {name: buffer.digest() for name, buffer in self._outputs.items()},
+            {name: (buffer.digest(), buffer.layout.order(buffer.tensor)) for name, buffer in self._outputs.items()},
         )
         shortcut = self._scored_on_device if reference.part(dataset) == reference.case else self._scored_by_period
         found = ledger.find(reference.page, key) or shortcut(dataset, bounds)

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from gpubench.backends import Kernel
 from gpubench.backends.kernel import Origin, Rounding
 from gpubench.measure import thinning
 from gpubench.measure.reference import INTEGER, REPEATING, SEEDED, Dataset, Reference
-from gpubench.ops import Case
+from gpubench.ops import Arrays, Case
 from gpubench.ops.bounds import Bounds
 from gpubench.ops.spotlight import MOST_TURNS
 
@@ -30,6 +32,8 @@ class Scrutiny(NamedTuple):
 # A fault that comes and goes, or that touches one term, needs many launches to show. Others have had theirs in tests.
 _OF_A_PLUGIN, _OF_OTHERS = Scrutiny(20, 256, 1.0, 4.0), Scrutiny(1, 16, 0.02, 0.0)
 _LEAST_TURNS = 2
+# What a set of data is taken to cost: a fixed part, a reference's arithmetic and memory, and a launch's memory.
+_SET_S, _REFERENCE_FLOPS_S, _REFERENCE_BYTES_S, _LAUNCH_BYTES_S = 0.003, 2e10, 1e8, 2e9
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,21 @@ class Standard:
             bounds = replace(bounds, worst=max(bounds.worst, _COARSE), rms=math.inf)
         if self.rounding is Rounding.ONCE:
             return bounds
-        roundings = max(hard.roundings, _COARSE_ROUNDINGS * hard.is_coarse)
+        roundings = max(hard.roundings, _COARSE_ROUNDINGS) if hard.is_coarse else hard.roundings
         worst = max(bounds.worst, roundings * self.case.precision.operand_roundoff)
         # What was rounded on the way mixes the errors of large elements into small ones. Coarse data has zeros to show.
         return replace(bounds, worst=worst, is_normwise=self.rounding is Rounding.INEXACT or not hard.is_coarse)
+
+    def excuses(self, outputs: Arrays) -> bool:
+        """Whether an inexact algorithm explains outputs that missed the exact check.
+
+        Such an algorithm leaves fractions. Whole numbers that are wrong have lost or gained a term, unless the sums
+        were too large for a reduced dtype, as they may be on the dense integers of a kernel that is declared inexact.
+        """
+        if not self.may_miss_exact or not all(np.isfinite(values).all() for values in outputs.values()):
+            return False
+        may_round_whole_numbers = self.rounding is Rounding.INEXACT and self.case.precision.operand_roundoff > 0
+        return may_round_whole_numbers or any((values != np.rint(values)).any() for values in outputs.values())
 
     @property
     def bounds_in_a_chain(self) -> Bounds:
@@ -77,7 +92,8 @@ class Standard:
 
     def _turns(self, part: Case) -> int:
         """A set takes a reference of the part, and a launch of the whole."""
-        each_s = 0.003 + part.flops / 2e10 + part.memory_bytes / 1e8 + self.case.memory_bytes / 2e9
+        reference_s = part.flops / _REFERENCE_FLOPS_S + part.memory_bytes / _REFERENCE_BYTES_S
+        each_s = _SET_S + reference_s + self.case.memory_bytes / _LAUNCH_BYTES_S
         return min(max(int(self.scrutiny.turns_s / each_s), _LEAST_TURNS), MOST_TURNS)
 
 
@@ -86,9 +102,9 @@ def bounds_for(case: Case, inexact: bool = False, roundings: float = 0.0) -> Bou
 
 
 def standard_for(kernel: Kernel, missed_exact: bool = False, rounding: Rounding | None = None) -> Standard:
-    """A vendor's library that has `missed_exact` turns out to be inexact. `rounding` stands in for the kernel's own."""
+    """One that may be inexact and has `missed_exact` turns out to be so. `rounding` stands in for the kernel's own."""
     case, declared = kernel.case, rounding or kernel.rounding
-    may_miss_exact = declared is Rounding.INEXACT or kernel.origin is Origin.VENDOR
+    may_miss_exact = declared is Rounding.INEXACT or kernel.may_be_inexact
     rounding = Rounding.INEXACT if missed_exact and may_miss_exact and case.op.is_exact else declared
     bounds = bounds_for(case, rounding is not Rounding.ONCE, kernel.extra_roundings())
     if rounding is not Rounding.ONCE and case.precision.output.roundoff:

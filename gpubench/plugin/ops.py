@@ -40,7 +40,7 @@ def op(kind: SomeOp) -> SomeOp:
         raise ValueError(f"there is already an op called '{kind.name}'")
     OPS[kind.name] = kind
     if issubclass(kind, TorchOp):  # its reference is PyTorch's own way of doing it, and so its baseline
-        maker = function_maker(kind.forward, name="builtin", origin=Origin.VENDOR, takes_op=True)
+        maker = function_maker(kind.forward, name="builtin", origin=Origin.VENDOR, takes_op=True, may_be_inexact=True)
         for pass_ in kind.passes:
             PLUGIN_KERNELS[baseline_backend(), kind.name, pass_] = {"builtin": maker}
     return kind

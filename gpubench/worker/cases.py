@@ -38,6 +38,8 @@ class CaseSubject(Subject):
         return self._audit.failure is not None
 
     def add_rival(self, tile: Tile) -> None:
+        if not self._audit.has_checked:  # the rival's results would fill in whatever this tile leaves unwritten
+            self._audit.check_seeded(self.label)
         self._bound.append(self._bench.bind(tile, self._audit.seeded))
         self.rival = tile, self._bound[-1].timer
 

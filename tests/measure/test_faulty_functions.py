@@ -13,6 +13,7 @@ from gpubench.plugin import NumpyOp
 from gpubench.plugin.kernels import function_maker
 from gpubench.suite import expand, load_suite
 from tests.corpus import Specimen
+from tests.corpus.right import INEXACT
 
 
 def case_of(spec):
@@ -103,10 +104,29 @@ def test_a_plugins_own_op_gets_such_data_too(cpu, workdir, part, said):
     assert said in failure if said else failure is None
 
 
-@pytest.mark.parametrize("declared", [{"inexact": True}, {"origin": Origin.VENDOR}])
-def test_only_a_declared_kernel_or_a_vendors_may_miss_the_exact_check_and_the_result_says_so(cpu, workdir, declared):
-    found = checked(cpu, *FAULTY["a term too few"][:2], **declared)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_library_that_may_be_inexact_is_not_excused_a_lost_term(cpu, workdir, dtype):
+    def launch(b):
+        b["y"][:] = b["x"][:, 1:].astype(np.float32) @ b["w"][1:].astype(np.float32)
+
+    short = Specimen(case_of(f"matmul m=64 n=64 k=8192 dtype={dtype}"), lambda op, b: lambda: launch(b))
+    assert short.checked(cpu, origin=Origin.VENDOR, rounds_sums=True, may_be_inexact=True).exact == "failed"
+
+
+def test_a_library_may_miss_the_exact_check_only_where_it_has_an_inexact_algorithm_and_the_result_says_so(cpu, workdir):
+    found = INEXACT["fft"].checked(cpu, origin=Origin.VENDOR, may_be_inexact=True)
     assert (found.verdict.failure, found.exact, found.rounding) == (None, "skipped", Rounding.INEXACT)
+    assert INEXACT["fft"].checked(cpu, origin=Origin.VENDOR).exact == "failed"
+
+
+def test_a_term_lost_from_a_long_float32_sum_is_not_taken_for_an_inexact_algorithm(cpu, workdir):
+    def launch(b):
+        b["y"][:] = b["x"].astype(float) @ b["w"]
+        b["y"][0, 0] -= b["x"][0, 0] * b["w"][0, 0]
+
+    short = Specimen(case_of("matmul m=4 n=4 k=400000"), lambda op, b: lambda: launch(b))
+    assert "declare" not in short.checked(cpu).verdict.failure
+    assert short.checked(cpu, inexact=True).exact == "failed"
 
 
 def test_a_kernel_on_buffers_that_rounds_its_halves_is_told_what_to_declare_and_keeps_its_exact_check(cpu, workdir):

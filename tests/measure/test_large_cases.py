@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from gpubench.backends import kernel_for
+from gpubench.backends import Kernel, Launch, kernel_for
 from gpubench.backends.kernel import Origin
 from gpubench.backends.layouts import BATCH_LAST, Layout
 from gpubench.measure import data, layout
@@ -33,6 +33,7 @@ from gpubench.ops import (
     Vector,
 )
 from gpubench.suite import Selection, expand, load_suite
+from gpubench.worker.cases import CaseSubject
 from tests.corpus.layers import WIDE
 from tests.datasets import real_data
 from tests.measure.test_check import Planted, right
@@ -52,6 +53,22 @@ LONG = {
     "batch_norm": BatchNorm(input=image(40, 2, 2), batch=3, relu=True),
     "attention": Attention(input=sequences(5, 80 * 4), batch=1, heads=80, kv_heads=40, causal=True),
 }
+
+
+def test_a_rival_s_results_do_not_stand_in_for_what_a_tile_leaves_unwritten(cpu, workdir):
+    class Lazy(Kernel):
+        def miniature(self):
+            return Lazy(self.case.with_batch(1), self.device) if self.case.op.batch > 1 else None
+
+        def bind(self, tile, buffers):
+            rows = slice(tile["rows"])
+            return Launch(lambda stream: np.maximum(buffers["x"][rows], 0, out=buffers["y"][rows]))
+
+    case = Case(Activation(input=Vector(features=8), batch=4, function="relu"), "forward")
+    subject = CaseSubject(Bench(cpu, Lazy(case, cpu.info), Reference(case)), {"rows": 3}, "lazy", is_timed=True)
+    subject.add_rival({"rows": 4})
+    subject.timer.replay()
+    assert "nan instead of" in subject.findings([1.0], is_overwritten=False).failure
 
 
 @pytest.fixture

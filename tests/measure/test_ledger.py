@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpubench.backends import kernel_for
+from gpubench.backends.layouts import Layout
 from gpubench.measure import data
 from gpubench.measure.audit import verify
 from gpubench.measure.bench import Bench, Reference
@@ -48,6 +49,19 @@ def test_a_pass_under_wide_bounds_does_not_count_under_narrow_ones(cpu, referenc
     bound = bench.bind({})
     assert bench.inspect(bound, bounds_for(CASE, inexact=True), for_later_runs=True).failure is None
     assert bench.inspect(bound, bounds_for(CASE)).failure
+
+
+def test_the_same_bytes_do_not_pass_in_another_layout(cpu, references):
+    class Relabelled(Planted):
+        buffer_layout = Layout(("n", "m"))  # of y alone
+
+    case = Case(Matmul(m=8, n=8, k=8), "forward")
+
+    def by_rows(case, inputs, buffers):
+        np.matmul(inputs["x"], inputs["w"], out=buffers["y"])
+
+    assert verified(cpu, by_rows, case).verdict.failure is None
+    assert verify(Bench(cpu, Relabelled(case, cpu.info, by_rows), Reference(case)), {}).verdict.failure
 
 
 def test_a_damaged_ledger_costs_only_the_references(cpu, references, workdir):

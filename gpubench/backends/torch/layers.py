@@ -98,6 +98,8 @@ class _AddKernel(TorchKernel):
 
 
 class _TransposedKernel(FunctionKernel):
+    may_be_inexact = True  # as a convolution may
+
     @staticmethod
     def function(op: ConvTranspose, x: Any, w: Any, b: Any = None) -> Any:
         (top, bottom), (left, right) = op.padding

@@ -38,6 +38,7 @@ def lacks_16_bit_convolution(kernel: TorchKernel) -> str | None:
 
 class TorchConv(TorchWeighted):
     prepares = False
+    may_be_inexact = True  # Winograd's algorithm, or an FFT
 
     def step(self, tile: Tile, tensors: Tensors) -> PassFunction:
         if not lacks_16_bit_convolution(self):
