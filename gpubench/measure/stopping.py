@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from gpubench.samples import median_uncertainty
 
+NEVER = -1.0  # a precision that no samples reach, so that only the limits end them
+
 
 @dataclass(frozen=True)
 class Stopping:
@@ -27,13 +29,10 @@ class Stopping:
 
 
 WARM_UP_S = 0.05
-TRIAL = Stopping(1, 7, seconds=0.03, precision=0.01)
-LONG_TRIAL_S = 0.01  # of launches, the first among them, that a built-in CPU kernel's trial needs
-RACE = {"cuda": Stopping(3, 40, seconds=0.3, precision=0.003), "cpu": Stopping(3, 40, seconds=0.1, precision=0.003)}
 FINAL = {
     "cuda": Stopping(10, 500, seconds=1.0, precision=0.002, span_s=0.2),
     # A CPU's speed drifts between runs by more than a longer look would gain.
     "cpu": Stopping(6, 200, seconds=0.3, precision=0.005, span_s=0.3),
 }
 # The baseline is timed beside a winner only for their ratio. Where launches are long, two pairs of them give that.
-RIVAL = Stopping(2, 500, seconds=0.5, precision=-1)
+RIVAL = Stopping(2, 500, seconds=0.5, precision=NEVER)

@@ -7,11 +7,9 @@ from urllib.parse import quote
 
 import numpy as np
 
-from gpubench.backends import Tile
 from gpubench.files import digest
-from gpubench.results.format import Trial
 from gpubench.runner.context import Context
-from gpubench.runner.job_result import JobResult
+from gpubench.runner.job_result import JobResult, trial_of
 from gpubench.runner.options import Checking
 from gpubench.runner.tuner.lab import start_builds
 from gpubench.suite import Entry
@@ -91,14 +89,14 @@ class CheckedRun:
         if self._checking.most_tiles:  # spread evenly from the cheapest to the dearest
             wanted = min(self._checking.most_tiles - 1, len(others))
             others = [others[index * len(others) // wanted] for index in range(wanted)]
-        trials = [_as_trial(plan.start, first)]
+        trials = [trial_of(plan.start, first)]
         for span in spans(len(others), _TILES_AHEAD):
             builds = start_builds(context.worker, context.compilers, job, others[span])
             for tile, needed in zip(others[span], builds, strict=True):
                 context.progress.working(f"{job.label}: tile {len(trials) + 1} of {len(others) + 1}", None)
                 context.compilers.wait(needed)
                 outcome = attempt(context.worker, Verify(job, tile))
-                trials.append(_as_trial(tile, outcome))
+                trials.append(trial_of(tile, outcome))
                 if isinstance(job_result.outcome, Passed) and isinstance(outcome, Failed):
                     job_result = replace(job_result, outcome=outcome, tile=tile, tile_source="tuned")
         return replace(job_result, trials=trials)
@@ -117,11 +115,3 @@ def dump_paths(jobs: list[tuple[Entry, Job]], folder: Path | None) -> dict[tuple
         parts += [f"b{case.op.batch}"] if batches[entry.layer] > 1 else []
         paths[entry, job] = folder / ".".join([*parts, "npz"])
     return paths
-
-
-def _as_trial(tile: Tile, outcome: Passed | Failed | Skipped) -> Trial:
-    if isinstance(outcome, Skipped):
-        return Trial(tile=tile, status="invalid", reason=outcome.reason)
-    if isinstance(outcome, Failed):
-        return Trial(tile=tile, status=outcome.status, reason=outcome.reason)
-    return Trial(tile=tile, status="ok")

@@ -11,9 +11,9 @@ from gpubench.files import trim_cache
 from gpubench.plugin.loading import load_plugins
 from gpubench.plugin.version import Version
 from gpubench.results.table import Row, read_table, rows_in
-from gpubench.runner.api import jobs_of, opening_of
 from gpubench.runner.context import Context
 from gpubench.runner.job_result import JobResult
+from gpubench.runner.jobs import jobs_of, opening_of
 from gpubench.runner.options import Options
 from gpubench.runner.progress import Progress
 from gpubench.runner.recorder import Recorder
@@ -137,7 +137,7 @@ def _take_turns(duel: Duel, workers: list[Supervisor]) -> None:
     """Who goes first alternates, so that a drifting clock favours neither."""
     times, rows = list[list[float]]([[], []]), (duel.base, duel.new)
     for turn in range(_TURNS):
-        for side in (0, 1)[:: (-1) ** (turn + len(duel.ratios))]:
+        for side in (1, 0) if (turn + len(duel.ratios)) % 2 else (0, 1):
             timed = attempt(workers[side], Race(duel.job, (rows[side]["tile"] or {},)))
             if isinstance(timed, Failed):
                 rows[side].update(status=timed.status, reason=timed.reason)

@@ -20,3 +20,12 @@ class JobResult:
     def under(self, plan: Plan) -> "JobResult":
         """With what the plan has to say."""
         return replace(self, notes=[*plan.notes, *self.notes], constant=plan.constant)
+
+
+def trial_of(tile: Tile, outcome: Passed | Failed | Skipped) -> Trial:
+    """A tile's checks at full size as a trial, with no time."""
+    if isinstance(outcome, Skipped):
+        return Trial(tile=tile, status="invalid", reason=outcome.reason)
+    if isinstance(outcome, Failed):
+        return Trial(tile=tile, status=outcome.status, reason=outcome.reason)
+    return Trial(tile=tile, status="ok")

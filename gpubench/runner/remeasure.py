@@ -10,8 +10,8 @@ from gpubench.results.format import Remeasurement, StepResult
 from gpubench.results.steps import totals
 from gpubench.results.store import record
 from gpubench.results.table import Row, read_table, rows_in
-from gpubench.runner.api import opening_of
 from gpubench.runner.doctor import find_devices
+from gpubench.runner.jobs import opening_of
 from gpubench.runner.options import Options
 from gpubench.runner.recorder import outcome_fields
 from gpubench.runner.steps import step_request, winner_of

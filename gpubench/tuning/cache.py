@@ -27,6 +27,7 @@ class _Line(msgspec.Struct, kw_only=True):
     trial: Trial | None = None
     seconds: float = 0.0  # that the trial took
     conclusion: Conclusion | None = None
+    acquitted: dict[str, int] | None = None  # a tile that was wrong, and has since passed every check
     forget: bool = False  # everything before this line
 
 
@@ -38,7 +39,7 @@ class TrialCache:
     def __init__(self, key: str, warn: Callable[[str], None]) -> None:
         self.trials: dict[str, Trial] = {}
         self.to_retry: dict[str, dict[str, int]] = {}
-        self.wrong: dict[str, Trial] = {}  # until the tile has given a right result
+        self.wrong: dict[str, Trial] = {}  # until the tile is acquitted
         self.conclusions: dict[str, Conclusion] = {}
         self.longest_s = 0.0  # of the trials that worked
         self._path, self._warn = cache_dir() / "trials" / f"{key}.jsonl", warn
@@ -62,8 +63,9 @@ class TrialCache:
             if trial.status == "wrong":
                 self.wrong[key] = trial
             elif trial.status == "ok":
-                self.wrong.pop(key, None)
                 self.longest_s = max(self.longest_s, line.seconds)
+        if line.acquitted is not None:
+            self.wrong.pop(tile_key(line.acquitted), None)
         if line.conclusion:
             self.conclusions[line.conclusion.space] = line.conclusion
 
@@ -73,6 +75,9 @@ class TrialCache:
 
     def add(self, trial: Trial, seconds: float = 0.0) -> None:
         self._add(_Line(trial=trial, seconds=round(seconds, 3)))
+
+    def acquit(self, tile: dict[str, int]) -> None:
+        self._add(_Line(acquitted=tile))
 
     def conclude(self, conclusion: Conclusion) -> None:
         self._add(_Line(conclusion=conclusion))

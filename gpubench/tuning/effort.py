@@ -1,10 +1,22 @@
-"""How hard the tuner tries: its budgets, rounds and margins for each kind of device."""
+"""How hard the tuner tries: its budgets, rounds, samples and margins. The search's model is in `surrogate`."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpubench.measure.stopping import Stopping
+
 DEFAULT_TRIALS = 64  # by then the search is within a few percent of the best on recorded spaces
+# A kernel's cost is a rough guess, so only tiles this much dearer than the cheapest are left untried.
+WORTH_A_TRIAL = 1.6
+# Before anything is timed, moving a byte is taken to cost this many FLOPs. Any device is within a few times of it.
+FLOPS_A_BYTE = 10
+FROM_THE_LEADER = 4  # of its fastest tiles that a follower tries, before it turns to their neighbours
+FROM_KIN = 1  # winners on other shapes that a turn has
+SHARE_IN_A_TURN = 1 / 3  # of the jobs that are left, those that take a turn before the order is worked out again
+
+TRIAL = Stopping(1, 7, seconds=0.03, precision=0.01)
+LONG_TRIAL_S = 0.01  # of launches, the first among them, that a built-in CPU kernel's trial needs
 
 
 class Round(NamedTuple):
@@ -23,6 +35,7 @@ class Profile:
     rounds: tuple[Round, ...]
     # Tiles that are chosen, and compiling, ahead of their trials. A CPU's cores must be idle while it is timed.
     ahead: int
+    race: Stopping
     # Unless --budget or --trials asks for more, turns stop once tuning has taken this many steps, or `least_s`.
     steps: float = math.inf
     least_s: float = 0.0
@@ -57,8 +70,16 @@ PROFILES = {
         budget_s=240.0,
         rounds=(Round(4), Round(1, True), Round(8), Round(12), Round(3, True), Round(18), Round(24), Round(4, True)),
         ahead=48,
+        race=Stopping(3, 40, seconds=0.3, precision=0.003),
     ),
-    "cpu": Profile(budget_s=85.0, rounds=(Round(4), Round(8), Round(12)), ahead=0, steps=4.0, least_s=8.0),
+    "cpu": Profile(
+        budget_s=85.0,
+        rounds=(Round(4), Round(8), Round(12)),
+        ahead=0,
+        race=Stopping(3, 40, seconds=0.1, precision=0.003),
+        steps=4.0,
+        least_s=8.0,
+    ),
 }
 
 

@@ -18,7 +18,8 @@ _ODD_SIZE = 2
 _POOL = 1000  # candidates scored for one choice
 _LOCAL_EVERY = 3  # trials
 _MOST_MODELLED = 150  # trials in the model, which keeps a long search's cost a trial flat
-_STEPS_A_TRIAL, _MOST_STEPS = 3, 40
+_STEPS_A_TRIAL, _MOST_STEPS = 3, 40  # of learning the weights
+_LEAST_CHANCE = 0.02  # of running, that a candidate keeps however many of its neighbours have failed
 _PRIOR_WEIGHTS = {"size": 0.5, "identity": 0.04, "alignment": 0.1, "product": 0.1, "cost": 0.5}
 
 
@@ -100,7 +101,7 @@ class Surrogate:
         (mean, runs), (deviation, _) = self._process.predict(points, values, self._space.points[pool])
         z = (mean - values[0].max()) / deviation
         gain = deviation * (z * scipy.special.ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
-        return int(pool[np.argmax(gain * np.clip(runs, 0.02, 1))])
+        return int(pool[np.argmax(gain * np.clip(runs, _LEAST_CHANCE, 1))])
 
 
 def _merits(times: np.ndarray) -> np.ndarray:

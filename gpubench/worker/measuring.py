@@ -8,10 +8,10 @@ from gpubench.measure.bench import Bench
 from gpubench.measure.chain import Chain
 from gpubench.measure.reference import SEEDED, Dataset
 from gpubench.measure.standard import standard_for
-from gpubench.measure.stopping import LONG_TRIAL_S, RACE, TRIAL
 from gpubench.measure.timing import measure
 from gpubench.results.format import Trial
 from gpubench.threads import thread_map
+from gpubench.tuning.effort import LONG_TRIAL_S, PROFILES, TRIAL
 from gpubench.worker.cases import CaseSubject, left_to_warm_up_s
 from gpubench.worker.probing import checking_itself
 from gpubench.worker.replies import Failed, Measured, Passed
@@ -66,7 +66,7 @@ def _screening_data(bench: Bench) -> Dataset:
 def race(workbench: Workbench, request: Race) -> list[float]:
     bench = workbench.bench(request.job)
     bound = [bench.bind(tile, _screening_data(bench)) for tile in request.tiles]
-    timers, stopping = [one.timer for one in bound], RACE[workbench.device.info.kind]
+    timers, stopping = [one.timer for one in bound], PROFILES[workbench.device.info.kind].race
     return [series.median_ms for series in measure(timers, stopping, left_to_warm_up_s(bench, bound))]
 
 

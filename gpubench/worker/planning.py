@@ -10,17 +10,18 @@ from gpubench.errors import InputError
 from gpubench.measure.bench import device_bytes
 from gpubench.measure.evaluation import host_bytes
 from gpubench.suite.limits import SEARCH_SPACE
+from gpubench.tuning.effort import WORTH_A_TRIAL
 from gpubench.units import size_text, tile_text
 from gpubench.worker.replies import Candidates, Plan, Skipped
 from gpubench.worker.requests import MakePlan
 
-# A kernel's cost is a rough guess, so only tiles this much dearer than the cheapest are left untried.
-_WORTH_A_TRIAL = 1.6
 _MOST_STARTS = 200  # combinations of a suite's search among which the starting tile is chosen
 
 
 def shortage(kernel: Kernel, tile: Tile, device: Device) -> str | None:
-    on_device, on_host = device_bytes(kernel, tile), 0 if kernel.case.op.is_probe else host_bytes(kernel.case)
+    """Why the case does not fit in memory, if it does not."""
+    on_device = device_bytes(kernel, tile)
+    on_host = 0 if kernel.case.op.is_probe else host_bytes(kernel.case)
     if device.shares_host_memory:
         needs = [(on_device + on_host, device.free_bytes(), "memory with its references")]
     else:
@@ -44,6 +45,20 @@ def _check_declarations(kernel: Kernel) -> None:
         raise InputError(f"{place}: layout: it must list all of some tensor's axes: {named}")
 
 
+def _cheapest_possible(kernel: Kernel, space: dict[str, list[int]]) -> Tile | None:
+    tiles = TileTable.of(space, SEARCH_SPACE)
+    costs = kernel.costs(tiles)
+    return tiles.tile(int(np.argmin(costs))) if np.isfinite(costs).any() else None
+
+
+def _objection(kernel: Kernel, device: Device, tile: Tile, default: Tile) -> str | None:
+    """Why a tile from a suite or a result cannot be used. Its values may lie outside the space, if they are sizes."""
+    space = kernel.space()
+    if tile.keys() != default.keys() or any(value < min(1, *space[name]) for name, value in tile.items()):
+        return "it has other parameters"
+    return kernel.impossible(tile) or shortage(kernel, tile, device)
+
+
 def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
     suggested, ranges, reused = request.suggested, request.ranges, request.reused
     if not kernel.reads_its_formats or kernel.lacks():
@@ -56,6 +71,10 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
         return Skipped(too_large, too_large=True)
     if reason := kernel.unsupported():
         return Skipped(reason)
+    if reason := kernel.impossible(default):  # a plugin's default is just its first values, whatever the case
+        if (instead := _cheapest_possible(kernel, space)) is None:
+            return Skipped(f"none of its tiles can run this case: {reason}")
+        default = instead
     if (suggested or ranges) and not (kernel.follows_suite and {*suggested, *ranges} <= {*space}):
         notes.append("the suite's tiles describe the float32 GPU kernels, so this kernel started from its default")
         suggested, ranges = {}, {}
@@ -72,9 +91,10 @@ def plan(kernel: Kernel, device: Device, request: MakePlan) -> Plan | Skipped:
     start, source = default, "default"
     pinned = {name: values[0] for name, values in ranges.items() if len(values) == 1}
     offers = [(kernel.default_tile(pinned | suggested), "suite")] if suggested else []
-    for tile, origin in [*offers, *([(reused, "file")] if reused is not None else [])]:
-        fits = tile.keys() == default.keys() and all(value >= min(1, *space[name]) for name, value in tile.items())
-        if reason := kernel.impossible(tile) or shortage(kernel, tile, device) if fits else "it has other parameters":
+    if reused is not None:
+        offers.append((reused, "file"))
+    for tile, origin in offers:
+        if reason := _objection(kernel, device, tile, default):
             notes.append(f"the {origin}'s tile {tile_text(tile)} was not used: {reason}")
         else:
             start, source = {name: tile[name] for name in default}, origin
@@ -99,10 +119,10 @@ def candidates(kernel: Kernel, chosen: Plan) -> Candidates:
     costs = kernel.costs(tiles)
     order = np.argsort(costs, kind="stable")[: np.isfinite(costs).sum()]
     tiles, costs = tiles.take(order), costs[order]
-    combination = np.zeros(len(tiles), np.int64)
+    combination = np.zeros(len(tiles), np.int64)  # numbers the tiles by their values of the suite's parameters
     for name in chosen.narrowed:
         values, level = np.unique(tiles[name], return_inverse=True)
         combination = np.unique(combination * len(values) + level, return_inverse=True)[1]
     cheapest = costs[np.unique(combination, return_index=True)[1]]
-    worthwhile = costs <= _WORTH_A_TRIAL * cheapest[combination]
+    worthwhile = costs <= WORTH_A_TRIAL * cheapest[combination]
     return Candidates(tiles.take(worthwhile), costs[worthwhile])

@@ -12,7 +12,7 @@ from gpubench.backends import Kernel
 from gpubench.backends.probe import ProbeKernel, Rig
 from gpubench.devices import Device
 from gpubench.devices.conditions import CardState, Monitor
-from gpubench.measure.stopping import Stopping
+from gpubench.measure.stopping import NEVER, Stopping
 from gpubench.measure.timing import Timer
 from gpubench.ops.probes import SustainedProduct
 from gpubench.results.format import Check, Examination, Sample
@@ -52,7 +52,7 @@ class ProbeSubject(SelfChecking):
 
     def stopping(self, sampling: Sampling, device: Device) -> Stopping:
         if self._is_sustained:
-            return Stopping(2, 10**9, sampling.seconds, precision=-1)
+            return Stopping(2, 10**9, sampling.seconds, NEVER)
         return super().stopping(sampling, device)
 
     def _check(self) -> None:

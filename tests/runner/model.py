@@ -16,7 +16,7 @@ from gpubench.ops import Case, Matmul
 from gpubench.results.format import Baseline, Timing, Trial
 from gpubench.runner.tuner import Budget, Lab, finish, screen, tunings_for
 from gpubench.tuning.effort import PROFILES, Effort
-from gpubench.worker import Failed, Job, Measured, WorkerFailure, planning, requests
+from gpubench.worker import Failed, Job, Measured, Passed, WorkerFailure, planning, requests
 from gpubench.worker.replies import Hello, PackedBuild
 
 GPU = DeviceInfo(kind="cuda", name="model", architecture="sm_90")
@@ -32,7 +32,7 @@ class Model:
     def __init__(self, ms=lambda job, n: 1 + abs(n - 7) / 10, tiles=100, noise=0.0, seed=0, kind="cuda", cores=4):
         self.ms, self.tiles, self.noise, self.random, self.cores = ms, tiles, noise, random.Random(seed), cores
         self.info, self.suggested, self.slice = structs.replace(GPU, kind=kind), {}, None
-        self.origin = None
+        self.origin, self.wrong_on_hard_data = None, set()  # tiles that pass their trials
         self.versions, self.compile_s, self.trial_s = {}, 0.0, 1.0
 
     def run(self, *jobs, **effort):
@@ -101,6 +101,10 @@ class Model:
                 )
             case requests.Race(one, tiles):
                 return [self._timed(one, tile) for tile in tiles]
+            case requests.Confirm(_, tile) | requests.Verify(_, tile) if tile["n"] in self.wrong_on_hard_data:
+                return Failed("wrong", "on hard data")
+            case requests.Verify():
+                return Passed()
             case requests.Confirm(one, tile, rival):
                 if (ms := self._timed(one, tile)) == "wrong":
                     return Failed("wrong", "planted")

@@ -7,6 +7,7 @@ from gpubench.backends import Kernel, kernel_for
 from gpubench.backends.cuda.simt import SimtProduct
 from gpubench.backends.tiles import TileTable
 from gpubench.devices import DeviceInfo
+from gpubench.ops import Case, Matmul
 from gpubench.sources import source_digest, with_imports
 from gpubench.suite import Selection, expand, load_suite
 from gpubench.worker import Job, planning
@@ -61,6 +62,25 @@ def test_a_search_table_narrows_and_pins_and_keeps_every_listed_combination():
 def test_an_impossible_tile_gives_way_to_the_default_and_says_why():
     _, plan = planned(ENTRIES[0], {"x": 4, "y": 6, "z": 32})
     assert plan.start == plan.default and "z must be a multiple of y" in plan.notes[0]
+
+
+def test_a_default_that_a_plugin_rules_out_never_runs():
+    class Dividing(Kernel):
+        def space(self):
+            return {"rows": [64, 32, 16, 8]}
+
+        def impossible(self, tile):
+            return "rows must divide m" if self.case.op.m % tile["rows"] else None
+
+        def bind(self, tile, buffers):
+            raise AssertionError("it is only planned")
+
+    def plan(m):
+        case = Case(Matmul(m=m, n=8, k=8), "forward")
+        return planning.plan(Dividing(case, INFO), GPU, MakePlan(Job(case, "cupy")))
+
+    assert plan(128).default == {"rows": 64} and plan(48).default == plan(48).start == {"rows": 16}
+    assert plan(7).reason == "none of its tiles can run this case: rows must divide m"
 
 
 @pytest.mark.parametrize(("backend", "dtype"), [("cpu", "float32"), ("cupy", "float32"), ("cupy", "float16")])

@@ -144,6 +144,23 @@ def test_a_wrong_tile_fails_its_case_until_it_has_been_tried_again_and_is_right(
     assert (found.tile, found.outcome.median_ms, model.tried) == ({"n": 2}, 0.5, [(job(), 2)])
 
 
+def test_a_tile_that_was_wrong_on_hard_data_is_not_cleared_by_a_trial_though_another_wins():
+    model = Model(lambda job, n: [3, 1, 2][n - 1], tiles=3)
+    model.wrong_on_hard_data = {2}
+    assert model.run(job())[0].outcome.status == "wrong"
+    model.ms = lambda job, n: [3, 4, 2][n - 1]
+    assert "with the tile n=2: on hard data" in model.run(job())[0].outcome.reason
+    model.wrong_on_hard_data = set()
+    assert [model.run(job())[0].outcome.median_ms for _ in range(2)] == [2, 2]
+    assert not any(isinstance(request, requests.Verify) for request in model.asked)
+
+
+def test_a_baseline_that_is_wrong_when_it_would_take_over_fails_its_case():
+    model = Model(lambda one, n: 1 / n if one.case.op.m == 8 else n, tiles=3)
+    model.slice, model.wrong_on_hard_data = {"m": 8}, {1}
+    assert "with the tile n=1: on hard data" in model.run(job())[0].outcome.reason
+
+
 @pytest.mark.parametrize(("kernel", "later"), [("builtin", [4, 20]), ("mine", [1, 2])])
 def test_a_fresh_time_is_believed_over_a_cached_one(kernel, later):
     model = Model(lambda job, n: [8, 2][n - 1], tiles=2)

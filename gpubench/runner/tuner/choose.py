@@ -8,12 +8,10 @@ from gpubench.backends import Tile
 from gpubench.backends.tiles import TileTable
 from gpubench.runner.tuner.state import Tuning
 from gpubench.tuning.cache import tile_key
+from gpubench.tuning.effort import FROM_KIN, FROM_THE_LEADER
 from gpubench.tuning.encoding import encode_columns
 from gpubench.tuning.strategy import next_turn
 from gpubench.worker.replies import Candidates
-
-_FROM_THE_LEADER = 4  # of its fastest tiles, before a follower turns to neighbours
-_FROM_KIN = 1  # winners on other shapes, in a turn
 
 
 def choose(tuning: Tuning, candidates: Candidates, count: int, seed: int) -> list[Tile]:
@@ -23,7 +21,7 @@ def choose(tuning: Tuning, candidates: Candidates, count: int, seed: int) -> lis
     # Nearest in size first, since a tile suits a shape.
     kin = sorted(tuning.kin, key=lambda other: abs(np.log((other.job.case.flops + 1) / (tuning.job.case.flops + 1))))
     winners = (tile for other in kin for tile in other.ranked[:1] if candidates.tiles.find(tile) is not None)
-    first = _untried(tuning, [*tuning.baselines, *tuning.to_retry, *_untried(tuning, winners, _FROM_KIN)], count)
+    first = _untried(tuning, [*tuning.baselines, *tuning.to_retry, *_untried(tuning, winners, FROM_KIN)], count)
     return first if len(first) == count else _searched(tuning, candidates, first, count, seed)
 
 
@@ -41,7 +39,7 @@ def _following(tuning: Tuning, leader: Tuning, candidates: Candidates) -> Iterab
     """The leader's baseline and winners, then the tiles nearest the follower's own best, cheapest first."""
     yield leader.baseline or tuning.plan.default
     yield from tuning.to_retry
-    yield from leader.ranked[:_FROM_THE_LEADER]
+    yield from leader.ranked[:FROM_THE_LEADER]
     best, tiles = (tuning.ranked or leader.ranked)[0], candidates.tiles
     changes = (tiles.values != [best[name] for name in tiles.names]).sum(1)
     yield from map(tiles.tile, np.argsort(changes, kind="stable"))

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from gpubench.backends import Tile
 from gpubench.backends.kernel import Origin
-from gpubench.results.format import UNTUNED, Baseline, Trial
-from gpubench.runner.job_result import JobResult
+from gpubench.results.format import UNTUNED, Baseline
+from gpubench.runner.job_result import JobResult, trial_of
 from gpubench.runner.tuner.lab import Lab
 from gpubench.runner.tuner.race import finalists, race, race_times
 from gpubench.runner.tuner.screen import screen
 from gpubench.runner.tuner.state import Tuning
-from gpubench.tuning.cache import Conclusion
+from gpubench.tuning.cache import Conclusion, tile_key
 from gpubench.units import tile_text
-from gpubench.worker import Failed, Measured, Skipped
-from gpubench.worker.requests import Confirm, Sampling
+from gpubench.worker import Failed, Measured, Passed, Skipped
+from gpubench.worker.requests import Confirm, Sampling, Verify
 from gpubench.worker.supervisor import attempt
 
 _MORE = "run again, or raise --budget"
@@ -26,15 +26,30 @@ def finish(tuning: Tuning, lab: Lab, sampling: Sampling) -> JobResult:
         job_result = confirm(tuning, race(tuning, lab), lab, sampling)
         if isinstance(job_result.outcome, Measured) and tuning.ranked and not tuning.is_starved(lab.effort):
             _remember(tuning, job_result.tile or {}, job_result.outcome, lab)
-    return _annotated(tuning, _failed_by_a_wrong_tile(tuning, job_result), lab)
+    if tuning.plan.origin is not Origin.VENDOR:  # whose forms are kernels apart
+        _check_again(tuning, job_result, lab)
+        job_result = _failed_by_a_wrong_tile(tuning, job_result)
+    return _annotated(tuning, job_result, lab)
+
+
+def _check_again(tuning: Tuning, job_result: JobResult, lab: Lab) -> None:
+    """Gives every check to each tile that was wrong and has since passed a trial, which has only the seeded data."""
+    for trial in tuning.trials:
+        if trial.status == "ok" and tile_key(trial.tile) in tuning.cache.wrong:
+            is_winner = trial.tile == job_result.tile
+            outcome = job_result.outcome if is_winner else attempt(lab.worker, Verify(tuning.job, trial.tile))
+            if isinstance(outcome, Passed):
+                tuning.cache.acquit(trial.tile)
+            else:
+                tuning.cache.add(trial_of(trial.tile, outcome))
 
 
 def _failed_by_a_wrong_tile(tuning: Tuning, job_result: JobResult) -> JobResult:
-    """A kernel that is wrong at one of its tiles is wrong, whichever won. A vendor's forms are kernels apart."""
+    """A kernel that is wrong at one of its tiles is wrong, whichever won."""
     wrong = [trial for trial in tuning.cache.wrong.values() if tuning.is_in_space(trial.tile)]
-    if not wrong or tuning.plan.origin is Origin.VENDOR or isinstance(job_result.outcome, Failed):
+    if not wrong or isinstance(job_result.outcome, Failed):
         return job_result
-    first, more = wrong[0], f" and {len(wrong) - 1} more" * (len(wrong) > 1)
+    first, more = wrong[0], f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""
     earlier = "" if tuning.has_tried(first.tile) else ", in an earlier run that this one had no budget to repeat"
     outcome = Failed("wrong", f"with the tile {tile_text(first.tile)}{more}{earlier}: {first.reason}")
     return replace(job_result, outcome=outcome, tile=first.tile)
@@ -48,16 +63,16 @@ def confirm(tuning: Tuning, ranking: list[Tile], lab: Lab, sampling: Sampling) -
     for tile in ranking if tuning.plan.origin is Origin.VENDOR else ranking[: lab.effort.profile.fallbacks]:
         baseline = tuning.baseline
         outcome = _measure(tuning, tile, None if tile == baseline else baseline, lab, sampling)
-        if isinstance(outcome, Failed):
-            tuning.cache.add(Trial(tile=tile, status=outcome.status, reason=outcome.reason))
+        if not isinstance(outcome, Measured):
+            tuning.cache.add(trial_of(tile, outcome))
             continue
-        if isinstance(outcome, Skipped):
-            tuning.cache.add(Trial(tile=tile, status="invalid", reason=outcome.reason))
-            continue
-        if outcome.baseline and outcome.baseline.gain * lab.effort.profile.upset < 1:
-            instead = _measure(tuning, outcome.baseline.tile, None, lab, sampling)
+        if (rival := outcome.baseline) and rival.gain * lab.effort.profile.upset < 1:
+            instead = _measure(tuning, rival.tile, None, lab, sampling)
             if isinstance(instead, Measured):
-                tile, outcome = outcome.baseline.tile, instead
+                tile, outcome = rival.tile, instead
+            else:
+                tuning.cache.add(trial_of(rival.tile, instead))
+                outcome = replace(outcome, baseline=None)
         if tile == baseline:
             outcome = replace(outcome, baseline=Baseline(tile=tile, gain=1.0))
         break
@@ -86,12 +101,11 @@ def _without_a_winner(tuning: Tuning, lab: Lab, sampling: Sampling) -> JobResult
 def _remembered(tuning: Tuning, earlier: Conclusion, lab: Lab, sampling: Sampling) -> JobResult | None:
     """An earlier run's winner, or None if it no longer deserves to be, in which case the job is ready to race."""
     outcome = _measure(tuning, earlier.tile, None, lab, sampling)
-    if isinstance(outcome, Failed):
-        tuning.cache.add(Trial(tile=earlier.tile, status=outcome.status, reason=outcome.reason))
-        return None if tuning.ranked else JobResult(outcome, earlier.tile, "tuned")
-    if isinstance(outcome, Skipped):
-        tuning.cache.add(Trial(tile=earlier.tile, status="invalid", reason=outcome.reason))
-        return None if tuning.ranked else JobResult(outcome)
+    if not isinstance(outcome, Measured):
+        tuning.cache.add(trial_of(earlier.tile, outcome))
+        if tuning.ranked:
+            return None
+        return JobResult(outcome) if isinstance(outcome, Skipped) else JobResult(outcome, earlier.tile, "tuned")
     profile, baseline = lab.effort.profile, earlier.baseline
     times = sorted([outcome.median_ms, earlier.median_ms or outcome.median_ms])
     # A plugin's speed can depend on what no fingerprint sees, such as a setting or an installed library.

@@ -3,7 +3,7 @@
 import math
 
 from gpubench.backends import Tile
-from gpubench.measure.stopping import RACE, WARM_UP_S
+from gpubench.measure.stopping import WARM_UP_S
 from gpubench.runner.tuner.lab import Lab
 from gpubench.runner.tuner.state import Tuning
 from gpubench.tuning.cache import tile_key
@@ -28,12 +28,13 @@ def _contenders(tuning: Tuning, profile: Profile) -> list[Tile]:
     return [tile for tile in best if tile == baseline or times[tile_key(tile)] < to_beat_ms]
 
 
-def race_s(tuning: Tuning, lab: Lab) -> float:
-    """What the job's race is expected to take."""
-    count = len(_contenders(tuning, lab.effort.profile))
-    lap_s = count * tuning.best_ms / 1e3 if count > 1 else 0.0
-    rule = RACE[lab.worker.hello().device.kind]
-    return lap_s and WARM_UP_S + lap_s + max(rule.least * lap_s, min(rule.most * lap_s, rule.seconds))
+def race_s(tuning: Tuning, profile: Profile) -> float:
+    """What the job's race is expected to take: a lap to bind its tiles, the warm-up, and the timed laps."""
+    count, rule = len(_contenders(tuning, profile)), profile.race
+    if count < 2:
+        return 0.0
+    lap_s = count * tuning.best_ms / 1e3
+    return lap_s + WARM_UP_S + max(rule.least * lap_s, min(rule.most * lap_s, rule.seconds))
 
 
 def race_times(tuning: Tuning, tiles: list[Tile], lab: Lab) -> list[float] | None:

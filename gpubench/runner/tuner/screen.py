@@ -13,12 +13,10 @@ from gpubench.runner.tuner.choose import choose
 from gpubench.runner.tuner.lab import Lab, start_builds
 from gpubench.runner.tuner.race import race_s
 from gpubench.runner.tuner.state import Tuning
+from gpubench.tuning.effort import SHARE_IN_A_TURN
 from gpubench.worker import WorkerFailure
 from gpubench.worker.replies import PackedBuild
 from gpubench.worker.requests import Compile, ListCandidates, TryTile
-
-# Of the jobs that are left, those that take a turn before the order is worked out again.
-_SHARE_IN_A_TURN = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class _Screening:
         self._limit_s = min(self._limit_s, self._worthwhile_s() * (1 - done_share))
         while unfinished := [one for one in self._open if not one.is_finished]:
             unfinished.sort(key=self._claim, reverse=True)
-            for tuning in unfinished[: math.ceil(_SHARE_IN_A_TURN * len(unfinished))]:
+            for tuning in unfinished[: math.ceil(SHARE_IN_A_TURN * len(unfinished))]:
                 yield tuning, self._granted(tuning) + self._profile.turn_for(bool(tuning.leader))
 
     def _worthwhile_s(self) -> float:
@@ -114,12 +112,11 @@ class _Screening:
                 lab.worker.ask(Compile(tuning.screened, tuple(turn.tiles)))
         for tile, builds in zip(turn.tiles, turn.builds, strict=True):
             lab.report(tuning.job, f"tile {len(tuning.trials) + 1}")
-            if (left_s := self._left_s(turn.limit_s)) <= 0 or not lab.compilers.wait(
-                builds, None if math.isinf(left_s) else left_s
-            ):
+            left_s = self._left_s(turn.limit_s)
+            if left_s <= 0 or not lab.compilers.wait(builds, None if math.isinf(left_s) else left_s):
                 return
             self._try(tuning, tile)
-            self._races_s[tuning] = race_s(tuning, lab)
+            self._races_s[tuning] = race_s(tuning, self._profile)
         if tuning.candidates and len(tuning.trials) >= len(tuning.candidates.tiles):
             tuning.has_tried_all = all(map(tuning.has_tried, [*tuning.baselines, *tuning.candidates.tiles]))
 

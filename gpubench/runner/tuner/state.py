@@ -12,17 +12,14 @@ from gpubench.files import digest
 from gpubench.ops import Case
 from gpubench.results.format import Trial, work_key
 from gpubench.tuning.cache import Conclusion, TrialCache, tile_key
-from gpubench.tuning.effort import DEFAULT_TRIALS, Effort
+from gpubench.tuning.effort import DEFAULT_TRIALS, FLOPS_A_BYTE, Effort
 from gpubench.worker import Job
 from gpubench.worker.replies import Candidates, Hello, Plan
-
-# Before anything is timed, moving a byte is taken to cost this many FLOPs. Any device is within a few times of it.
-_FLOPS_A_BYTE = 10
 
 
 def cost_of(case: Case) -> float:
     """A guess at a case's time, in no unit, that depends on nothing measured."""
-    return case.flops + _FLOPS_A_BYTE * case.bytes
+    return case.flops + FLOPS_A_BYTE * case.bytes
 
 
 @dataclass(eq=False)
@@ -147,11 +144,10 @@ def tunings_for(
         if effort.retune:
             cache.forget()
         kin = families[job.backend, job.kernel, job.case.op.name, job.case.pass_, job.case.dtype]
-        most, share = (
-            (DEFAULT_TRIALS, 0.0)
-            if plan.origin is Origin.VENDOR
-            else (effort.trials, repeat * cost_of(job.case) / total)
-        )
+        if plan.origin is Origin.VENDOR:
+            most, share = DEFAULT_TRIALS, 0.0
+        else:
+            most, share = effort.trials, repeat * cost_of(job.case) / total
         tunings[job] = Tuning(job, plan, cache, most, repeat, share, kin=kin)
         kin.append(tunings[job])
     for job, tuning in tunings.items():
