@@ -44,7 +44,7 @@ def card_of(case: Probed) -> CardState:
 
 
 def _link_text(lanes: int, generation: int) -> str:
-    return f"x{lanes}" + f" gen {generation}" * bool(generation)
+    return f"x{lanes} gen {generation}" if generation else f"x{lanes}"
 
 
 def link_of(run: Run, cases: list[Probed]) -> Link:
@@ -66,8 +66,9 @@ def link_of(run: Run, cases: list[Probed]) -> Link:
         due_lanes = min(due_lanes, max(lanes, 8))
     due_generation = card.max_link_generation or 0
     due = _link_text(due_lanes, due_generation)
-    shortfalls = [f"x{lanes} of x{due_lanes}"] * (lanes < due_lanes)
-    shortfalls += [f"generation {generation} of {due_generation}"] * (0 < generation < due_generation)
+    shortfalls = [f"x{lanes} of x{due_lanes}"] if lanes < due_lanes else []
+    if 0 < generation < due_generation:
+        shortfalls.append(f"generation {generation} of {due_generation}")
     if not shortfalls:
         return Link(Vital("PCIe link", found, "ok", due), due_lanes, due_generation)
     problem = f"the link is {' and '.join(shortfalls)}"
@@ -96,8 +97,10 @@ def memory_records(cases: list[Probed]) -> Iterator[Vital]:
     if (ever := most("lifetime_uncorrected_errors")) is not None:
         cause = "memory returned wrong data before the driver last loaded; replace the card if the count grows"
         found = f"{ever:,} uncorrected, {most('lifetime_corrected_errors') or 0:,} corrected"
-        is_earlier = ever > (uncorrected or 0)
-        yield Vital("lifetime ECC errors", found, "low" if is_earlier else "measured", cause=cause * is_earlier)
+        if ever > (uncorrected or 0):
+            yield Vital("lifetime ECC errors", found, "low", cause=cause)
+        else:
+            yield Vital("lifetime ECC errors", found, "measured")
     # Cards up to Turing retire pages, and later ones remap rows.
     rows, pages = most("remapped_rows"), most("retired_pages")
     if pages is not None:

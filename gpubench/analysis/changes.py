@@ -10,12 +10,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 LEAST_CHANGE = 0.03
 _LEAST_RUNS = 2  # at a level
 _NEAR = 6  # runs on either side in the local test, which finds a short episode inside a long history
-_DEVIATIONS = 6.0
+_DEVIATIONS = 6.0  # standard errors that make a step real; so many, since every run is tried as its place
+_SHARE, _ITS_QUANTILE = 0.6, 0.8416  # that share of normal draws is within so many standard deviations of their mean
 
 
 def _run_to_run_noise(logarithms: np.ndarray) -> float:
     """A standard deviation from the steps between neighbouring runs, which neither a jump nor a drift inflates."""
-    return float(np.quantile(np.abs(np.diff(logarithms)), 0.6)) / (0.8416 * math.sqrt(2))
+    return float(np.quantile(np.abs(np.diff(logarithms)), _SHARE)) / (_ITS_QUANTILE * math.sqrt(2))
 
 
 def _best_split(values: np.ndarray) -> tuple[int, float]:

@@ -16,7 +16,8 @@ def matching(layers: pd.Series, patterns: Sequence[str], among: str = "layer") -
     for pattern in patterns:
         forms = ((name, one) for name in names for one in (name, name.partition("@")[0]))
         if not (found := {name for name, one in forms if one == pattern or fnmatchcase(one, pattern)}):
-            raise InputError(f"--layer: no {among} matches '{pattern}'" + f"; {suggest(pattern, names)}" * bool(names))
+            hint = f"; {suggest(pattern, names)}" if names else ""
+            raise InputError(f"--layer: no {among} matches '{pattern}'{hint}")
         matches |= found
     return layers.isin(matches if patterns else names)
 

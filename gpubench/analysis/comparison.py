@@ -17,6 +17,7 @@ from gpubench.results.table import Row, rows_in
 THRESHOLD = 0.03
 TOO_FEW = "compare needs two or more results, or a folder with results from two or more devices"
 COMPARED = ("faster", "slower", "same", "unclear")
+_LAUNCH_ALONE = "this row is the launch alone, without the step's collectives"
 _OF_THE_CASE = ("layer", "op", "pass", "dtype", "batch", "backend", "kernel", "shape", "sweep", "step")
 _OF_EACH_SIDE = ("backend", "tile", "roofline", "energy_j", "flags", "algbw_gb_s", "busbw_gb_s")
 
@@ -75,7 +76,7 @@ def compared(sides: pd.DataFrame, best: bool, threshold: float) -> pd.DataFrame:
     dtypes = set(zip(*(rows.loc[rows["median_ms"].notna(), name] for name in ("side", "dtype")), strict=True))
     # The base's layers are the step. Equal layers are one case, counted for each.
     slots = rows[(rows["side"] == names[0]) | ~rows["identity"].duplicated()]
-    pairs = []
+    pairs, communicating = [], set(rows.loc[rows["is_collective"] & rows["in_step"], "step"])
     for number, slot in enumerate(rows_in(slots.drop_duplicates(["layer", "identity"]))):
         facts = {name: slot[name] for name in _OF_THE_CASE} | {"case": number, "repeat": slot["weight"]}
         facts |= {"backend": BEST, "kernel": "builtin"} if best else {}
@@ -84,6 +85,8 @@ def compared(sides: pd.DataFrame, best: bool, threshold: float) -> pd.DataFrame:
         base, *others = names[names.index(having[0]) if len(having) > 1 else 0 :]
         each = {name: found.get((name, slot["identity"])) for name in (base, *others)}
         own = [facts | _pair(base, other, each[base], each[other], threshold) for other in others]
+        if slot["is_step"] and slot["step"] in communicating:
+            own = [pair | {"note": pair["note"] or _LAUNCH_ALONE} for pair in own]
         is_shared = all(pair["verdict"] in COMPARED for pair in own if pair["other"] in having)
         pairs += [pair | {"shared": is_shared and pair["verdict"] in COMPARED} for pair in own]
     return pd.DataFrame(pairs)

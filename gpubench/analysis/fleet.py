@@ -1,22 +1,19 @@
-"""Many devices at once: which of a kind stand out, and how the kinds rank."""
+"""Many devices at once: which stand out from the others of their kind."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from gpubench.analysis.comparison import at_their_best
-from gpubench.analysis.totals import Totals, summed
 from gpubench.analysis.verdict import Evidence, verdict
-from gpubench.analysis.worth import with_worth
 from gpubench.results import FAILED
 from gpubench.results.steps import counted_in
 
 OUTLYING = ("slow", "slow in part", "fast", "unclear")
 _LEAST_OUTLIER = 0.05
 _DEVIATIONS = 3.5  # Iglewicz and Hoaglin's limit for a score that is scaled by the median deviation
+_NORMAL_SCALE = 1.4826  # normal noise's standard deviation, over its median deviation
+_LEAST_FOR_SCATTER = 5  # devices
 _TROUBLE = ("throttled", "shared", "noisy", "other_stream")
 _WORDS = {"slower": "slow", "faster": "fast"}
 _PART = 0.15  # slow memory shows in only some of the cases
@@ -48,8 +45,10 @@ def survey(sides: pd.DataFrame, threshold: float) -> pd.DataFrame:
 
 
 def _margin(scores: pd.Series) -> float:
-    """How far like devices scatter, where there are five or more to tell by."""
-    return _DEVIATIONS * 1.4826 * float((scores - scores.median()).abs().median()) if scores.count() >= 5 else 0.0
+    """How far like devices scatter, where there are enough to tell by."""
+    if scores.count() < _LEAST_FOR_SCATTER:
+        return 0.0
+    return _DEVIATIONS * _NORMAL_SCALE * float((scores - scores.median()).abs().median())
 
 
 def _standings(timed: pd.DataFrame, names: list[str], threshold: float) -> pd.DataFrame:
@@ -60,14 +59,24 @@ def _standings(timed: pd.DataFrame, names: list[str], threshold: float) -> pd.Da
     logs = timed["honest_ms"].map(math.log).astype(float)
     excess = (logs - logs.groupby(timed["key"]).transform("min" if is_pair else "median")).groupby(timed["side"])
     scores, parts = excess.mean() - (excess.mean().min() if is_pair else 0), excess.quantile(1 - _PART)
-    part_limit = parts.median() + 2 * max(math.log1p(threshold), _margin(parts))
-    is_partly_slow, margin = (parts > part_limit) & (timed["key"].nunique() >= _LEAST_FOR_PARTS), _margin(scores)
+    margin, parts_margin, usual_part = _margin(scores), _margin(parts), parts.median()
+    has_parts = timed["key"].nunique() >= _LEAST_FOR_PARTS
+
+    def is_partly_slow(side: str) -> bool:
+        """Its slowest cases are held to twice the threshold and twice the margin, as logarithms."""
+        evidence = Evidence(math.exp(parts[side] - usual_part), 2 * parts_margin)
+        return has_parts and verdict(evidence, (1 + threshold) ** 2 - 1) == "slower"
 
     def judged(side: str) -> str:
         if len(names) == 1 or side not in scores:
             return "alone" if len(names) == 1 else "unmatched"
-        found = verdict(Evidence(math.exp(scores[side]), margin), threshold)
-        return _WORDS.get(found, "slow in part" if is_partly_slow[side] else "typical")
+        evidence = Evidence(math.exp(scores[side]), margin)
+        if word := _WORDS.get(verdict(evidence, threshold)):
+            return word
+        if is_partly_slow(side):
+            return "slow in part"
+        # Where a kind scatters so widely that nothing could stand out, being within the scatter is not being typical.
+        return "unclear" if evidence.is_blind and abs(scores[side]) > math.log1p(threshold) else "typical"
 
     worst = timed.loc[excess.idxmax()].set_index("side")
     return pd.DataFrame({"verdict": list(map(judged, names))}, names).assign(
@@ -98,38 +107,3 @@ def _among_siblings(cases: pd.DataFrame, threshold: float) -> pd.DataFrame:
     readings = pd.DataFrame(each, cases["side"], dtype=float).groupby("side").median()
     causes = {side: _causes(readings, side) if "slow" in found["verdict"][side] else [] for side in names}
     return found.assign(causes=pd.Series(causes, dtype=object))
-
-
-def _typical(sums: pd.DataFrame, cards: pd.DataFrame) -> pd.DataFrame:
-    """A row for each kind of device, at the median of its soundest cards' sums."""
-    own = sums.join(cards[["kind", "complete", "failed"]]).dropna(subset="median_ms")
-    doubt = 2 * (~own["complete"] | (own["failed"] > 0)) + own["disturbed"]
-    by_kind = own[doubt == doubt.groupby(own["kind"]).transform("min")].groupby("kind", sort=False)
-    medians = {name: (name, "median") for name in ("median_ms", "flops", "joules")}
-    firsts = {name: (name, "first") for name in ("header", "disturbed")}
-    kinds = by_kind.agg(**medians, **firsts, least=("median_ms", "min"), most=("median_ms", "max"))
-    return kinds.assign(count=cards["kind"].value_counts().reindex(kinds.index))
-
-
-def rankings(
-    sides: pd.DataFrame, cards: pd.DataFrame, prices: Mapping[str, float], first_is_base: bool
-) -> list[tuple[Totals, pd.Series]]:
-    """For each dtype: a total for each kind of device, and each card's own sum.
-
-    The base is the first kind with that dtype, or else the slowest.
-    """
-    cases, found = at_their_best(sides[~sides["is_step"]]), []
-    cases = cases.assign(kind=cases["side"].map(cards["kind"]))
-    # One card that was timed with a warm cache must not leave the rest with nothing in common.
-    is_warm = cases["flush"].eq(False)
-    cases = cases[cases["flush"].isna() | (is_warm == (is_warm.groupby(cases["kind"]).transform("mean") > 0.5))]
-    kind_prices = {cards["kind"][side]: price for side, price in reversed(list(prices.items()))}
-    for dtype, rows in cases.groupby("dtype", sort=False):
-        if counted_in(rows).empty:
-            continue
-        sums = summed(str(dtype), rows, {}, "kind")
-        kinds = _typical(sums.sides, cards)
-        kinds = kinds if first_is_base else kinds.sort_values("median_ms", ascending=False, kind="stable")
-        kinds["speedup"] = kinds["median_ms"].head(1).sum() / kinds["median_ms"]
-        found.append((replace(sums, sides=with_worth(kinds, kind_prices)), sums.sides["median_ms"]))
-    return sorted(found, key=lambda pair: (-len(pair[0].sides), -pair[0].cases))

@@ -127,7 +127,7 @@ def _dated(judgement: Judgement, row: Row, past: pd.DataFrame) -> tuple[Judgemen
     # It began after the last run that was nearer to the baseline than to the new time.
     middle, is_slower = judgement.baseline_ms * judgement.ratio**0.5, judgement.ratio > 1
     last = max((at for at, ms in enumerate(past["settled_ms"]) if (ms < middle) == is_slower), default=0)
-    before, after, *_ = *rows_in(past.iloc[last : last + 2]), row
+    before, after = [*rows_in(past.iloc[last : last + 2]), row][:2]  # tonight's, if no earlier run has the new time
     if judgement.suspect and before["method"] != row["method"]:  # a known cause needs no second measurement
         judgement = replace(judgement, verdict="regression", reason="slower, and timed in another way")
     reason = judgement.reason + (f"; since {after['started']:%Y-%m-%d}" if after is not row else "")
@@ -166,7 +166,7 @@ def _vanished(tonight: pd.DataFrame, earlier: pd.DataFrame, accepted: _AcceptedT
     findings: list[Row] = []
     for row in rows_in(missed.drop_duplicates("job", keep="last")):
         now = f"now skipped: {skipped[row['job']]}" if row["job"] in skipped else "not in this run"
-        where = f" in '{row['suite']}', which seems to have been renamed" * (row["suite"] != suite)
+        where = f" in '{row['suite']}', which seems to have been renamed" if row["suite"] != suite else ""
         if row["job"] not in removed or removed[row["job"]] < row["started"]:
             finding = {"verdict": "vanished", "reason": f"last timed on {row['started']:%Y-%m-%d}{where}, and {now}"}
             findings.append(_unjudged(row) | finding | {"flags": []})

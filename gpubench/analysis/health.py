@@ -19,7 +19,7 @@ _LOW = 0.95  # of the least healthy figure
 _SLOW_PEER = 0.75  # of the fastest
 _SLOW_BUS = 0.25  # of the slowest copy to another GPU, which has the links to itself
 _FADED = 0.85  # the last fifth of a sustained run, over its first
-_SHARED = "another process was using the device, so this says nothing of the card"
+SHARED = "another process was using the device, so this says nothing of the card"
 
 
 def is_health(table: pd.DataFrame) -> bool:
@@ -36,7 +36,7 @@ def _judged(case: Probed, value: float, least: float, cause: str, fault: float =
     if value >= _LOW * least:
         return "ok", ""
     if "shared" in case.flags:
-        return "measured", _SHARED
+        return "measured", SHARED
     return "fault" if value < fault * least else "low", cause
 
 
@@ -72,7 +72,7 @@ def _peers(case: Probed) -> Iterator[Vital]:
     rates = case.examination.figures if case.examination else {}
     for peer, gb_s in rates.items():
         is_slow = gb_s < _SLOW_PEER * max(rates.values())
-        cause = "slower than another pair; nvidia-smi topo -m shows whether it should be" * is_slow
+        cause = "slower than another pair; nvidia-smi topo -m shows whether it should be" if is_slow else ""
         yield Vital(f"copy to {peer}", f"{figure_text(gb_s)} GB/s", "low" if is_slow else "measured", "", cause, gb_s)
 
 

@@ -20,7 +20,10 @@ _OF_A_SERIES = [
 def series_rows(table: pd.DataFrame, wanted: pd.Series | bool = True) -> pd.DataFrame:
     """The rows whose times make histories, one a run and case. A case that was measured again has its last time."""
     rows = table.loc[table["honest_ms"].notna() & wanted, _OF_A_SERIES]
-    series = rows.groupby(["job", "work", "flush"], dropna=False).ngroup()
+    # These keys are long and shared between rows, so a dict, which keeps a string's hash, is far quicker than pandas.
+    numbers: dict[tuple[object, ...], int] = {}
+    keys = zip(*(rows[name].tolist() for name in ("job", "work", "flush")), strict=True)
+    series = np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
     rows = rows.assign(series=series, settled_ms=rows["median_ms"])
     for index, again in rows.loc[rows["again"].astype(bool), "again"].items():
         if times := [one.median_ms for one, too_low in again if one.median_ms and not too_low]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import stdtrit
 
-from gpubench.analysis.verdict import Evidence, verdict
+from gpubench.analysis.verdict import WIDEST, Evidence, verdict
 from gpubench.units import counted
 
 Verdict = Literal["regression", "improvement", "same", "inconclusive"]
@@ -159,7 +159,7 @@ def _usual(window: np.ndarray, current: np.ndarray, threshold: float, floor_ms: 
     # The best sustained level cannot rise, so an old regression keeps failing and a drift adds up.
     level = min(float(np.median(current[-_PRESENT:])), float(levels.min()) + _luck(levels, width, noise))
     margin = _deviations(len(window), cases) * noise
-    limit = min(max(math.log1p(threshold), margin, math.log1p(floor_ms / math.exp(level))), 50)
+    limit = min(max(math.log1p(threshold), margin, math.log1p(floor_ms / math.exp(level))), WIDEST)
     spikes, large_spikes = (_spike_share(window - level > least) for least in (limit, max(limit, _LARGE)))
     return _Usual(level, margin, limit, spikes, large_spikes)
 

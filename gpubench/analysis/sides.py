@@ -46,7 +46,8 @@ def with_sides(table: pd.DataFrame, by_card: bool = False) -> pd.DataFrame:
     or else for each run.
     """
     runs = table.drop_duplicates("number").sort_values("source", kind="stable")
-    way = next((way for way in _WAYS[by_card:] if len(runs.drop_duplicates(way)) > 1), _WAYS[-1])
+    ways = _WAYS[1:] if by_card else _WAYS
+    way = next((way for way in ways if len(runs.drop_duplicates(way)) > 1), _WAYS[-1])
     runs = runs.assign(side=runs.groupby(way, sort=False).ngroup())
     names = _plainest_names(runs.drop_duplicates("side", keep="last").sort_values("side")).tolist()
     places = table["number"].map(dict(zip(runs["number"], runs["side"], strict=True)))

@@ -8,6 +8,7 @@ Verdict = Literal["slower", "faster", "same", "unclear"]
 
 # Evidence that cannot tell a change of this size from none does not show that nothing changed.
 _BLIND = 0.3
+WIDEST = 50.0  # of a logarithm, so that an infinite one still has an exponential
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,11 @@ class Evidence:
 
     @property
     def low(self) -> float:
-        return self.ratio * math.exp(-min(self.margin, 50))
+        return self.ratio * math.exp(-min(self.margin, WIDEST))
 
     @property
     def high(self) -> float:
-        return self.ratio * math.exp(min(self.margin, 50))
+        return self.ratio * math.exp(min(self.margin, WIDEST))
 
     @property
     def is_blind(self) -> bool:
@@ -38,9 +39,11 @@ class Evidence:
 def verdict(evidence: Evidence, threshold: float) -> Verdict:
     """A difference counts if it is past the threshold, and its interval excludes no change."""
     size = abs(math.log(evidence.ratio))
-    found: Verdict = "unclear" if evidence.is_blind else "same"
-    if size > math.log1p(threshold):
-        found = "unclear" if not size > evidence.margin else "slower" if evidence.ratio > 1 else "faster"
+    found: Verdict = "unclear"
+    if not size > math.log1p(threshold):
+        found = "unclear" if evidence.is_blind else "same"
+    elif size > evidence.margin:
+        found = "slower" if evidence.ratio > 1 else "faster"
     # A time that is too low and slower all the same is slower.
     stands = found == "slower" and not (evidence.disturbed or evidence.base_too_low)
     return found if stands or not evidence.is_spoilt else "unclear"

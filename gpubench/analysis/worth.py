@@ -22,12 +22,13 @@ def with_worth(sides: pd.DataFrame, prices: Mapping[str, float]) -> pd.DataFrame
     joules = sides["joules"].fillna(rated_j)
     price = pd.Series([prices.get(side, math.nan) for side in sides.index], sides.index, float)
     source = pd.Series("", sides.index).mask(rated_j.notna(), "rated").mask(sides["joules"].notna(), "measured")
+    cost = price * ms
     return sides.assign(
         price=price,
         gflop_s_a_price=sides["flops"] / ms / 1e6 / price,
         gflop_a_joule=sides["flops"] / 1e9 / joules.where(joules > 0),
         energy_source=source,
-        value=(price * ms).dropna().head(1).sum() / (price * ms),
+        value=next(iter(cost.dropna()), math.nan) / cost,
     )
 
 
@@ -64,11 +65,11 @@ def prices_of(given: Sequence[str], table: pd.DataFrame) -> dict[str, float]:
     """Each side's price, from NAME=AMOUNT texts. NAME is a side, its label, or all or part of its device's name."""
     prices, devices = dict[str, float](), dict(zip(table["side"], table["device"], strict=True))
     for text in given:
-        name, _, given = text.rpartition("=")
+        name, _, figure = text.rpartition("=")
         if not name.strip():
             raise InputError(f"--price: expected NAME=AMOUNT, as in H100=2.50; got '{text}'")
         sides = _sides_called(name, devices)
         if twice := prices.keys() & {*sides}:
             raise InputError(f"--price: {min(twice)} has two prices")
-        prices |= dict.fromkeys(sides, amount(given))
+        prices |= dict.fromkeys(sides, amount(figure))
     return prices

@@ -13,7 +13,7 @@ from gpubench.cli.groups import ClusterFlags
 from gpubench.cli.output import emit, say
 from gpubench.errors import InputError, missing_extra
 from gpubench.fleet import Member, Watcher, run_locally
-from gpubench.fleet.member import exit_code, runs_of
+from gpubench.fleet.member import exit_code, failures_of, runs_of
 from gpubench.report.comparing import page_of
 from gpubench.report.page import Cell
 from gpubench.report.run import run_page
@@ -67,8 +67,7 @@ def run_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags) -> lis
             with missing_extra("cluster", "--cluster"):
                 from gpubench.fleet.cluster import run_on_cluster
             return run_on_cluster(suite, cluster.pop("cluster"), watcher=watcher, **cluster, **keywords)
-        else:
-            return run_locally(suite, watcher=watcher, **keywords)
+        return run_locally(suite, watcher=watcher, **keywords)
     finally:
         if not watcher.bars.disable:
             watcher.bars.stop()
@@ -78,8 +77,7 @@ def execute_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags, fo
     if format_ in ("junit", "github-benchmark"):
         raise InputError(f"--format {format_} is for one device; make it from each result with gpubench report")
     members = run_fleet(suite, keywords, remote)
-    runs = runs_of(members)
-    failures = [f"{member.name} failed: {member.error}" for member in members if member.error]
+    runs, failures = runs_of(members), failures_of(members)
     if runs:
         page = page_of(runs, full) if len(runs) > 1 else run_page(next(iter(runs.values())))
         page.blocks += [Cell(failure, "bad") for failure in failures]

@@ -27,10 +27,8 @@ def health(
     from gpubench.cli.fleet import run_fleet
     from gpubench.cli.output import emit, say
     from gpubench.cli.progress import showing_progress
-    from gpubench.fleet.member import chosen_devices, runs_of
-    from gpubench.report.comparing import page_of
-    from gpubench.report.health import health_page
-    from gpubench.report.page import Cell, CiCase
+    from gpubench.fleet.member import chosen_devices, failures_of, runs_of
+    from gpubench.report.comparing import checkup_page
     from gpubench.runner.options import Options
     from gpubench.suite.reader import bundled_suites
 
@@ -40,19 +38,15 @@ def health(
     is_folder = out is not None and out.suffix != ".json"
     if remote.cluster or (remote.asks_for_many(device) and (is_folder or len(chosen_devices(keywords)) > 1)):
         members = run_fleet(suite, keywords, remote)
-        runs = runs_of(members)
-        errors = [f"{member.name} failed: {member.error}" for member in members if member.error]
+        runs, errors = runs_of(members), failures_of(members)
     else:
         keywords["device"] = "auto" if remote.asks_for_many(device) else device
         with showing_progress(keywords) as progress:
             run = runner.run(suite, progress=progress, **keywords)
         say(f"Saved {run.path}." if run.path else "error: the result could not be saved.")
         runs = {run.device.label: run}
-    if runs:
-        page = page_of(runs, full) if len(runs) > 1 else health_page(runs)
-        page.blocks[1:1] = [Cell(error, "bad") for error in errors]
-        page.outcomes = [*(page.outcomes or ()), *(CiCase("health", "finished", "failure", one) for one in errors)]
-        emit(page, format_, full=full)
-    if errors or not runs or page.exit_code:
+    if not runs:
         raise typer.Exit(1)
-    raise typer.Exit(max(run.exit_code if run.path else 3 for run in runs.values()))
+    page = checkup_page(runs, errors, full)
+    emit(page, format_, full=full)
+    raise typer.Exit(page.exit_code)

@@ -122,9 +122,8 @@ def _members(cluster: _Cluster, options: dict[str, Any], watcher: Watcher) -> di
     names = {address: f"worker {about['name']} at {about['host']}" for address, about in workers.items()}
     greetings = cluster.ask([cluster.submit(address, cluster.identify) for address in workers])
     hosts = {address: answer for address, (answer, _) in greetings.items() if answer}
-    if others := sorted(
-        {f"{host} has {version or 'none'}" for host, version in hosts.values() if version != __version__}
-    ):
+    others = sorted({f"{host} has {version or 'none'}" for host, version in hosts.values() if version != __version__})
+    if others:
         raise MachineError(f"--cluster: every machine needs gpubench version {__version__}, but {listing(others, 10)}")
     surveys = greetings | cluster.ask([cluster.call(address, "list_devices", options) for address in hosts])
     members, seen = dict[Member, str](), set[object]()
@@ -182,17 +181,14 @@ def run_on_cluster(
     force = options.pop("force", False)
     tiles = encoded(read_run(earlier)) if earlier else None
     options["plugins"] = [str(Path(path).resolve()) for path in options.get("plugins", ())]
-    with _connect(
-        address, {"tls_ca_file": tls_ca_file, "tls_client_cert": tls_cert, "tls_client_key": tls_key}
-    ) as client:
+    tls = {"tls_ca_file": tls_ca_file, "tls_client_cert": tls_cert, "tls_client_key": tls_key}
+    with _connect(address, tls) as client:
         cluster = _Cluster(client, stall)
         members = _members(cluster, options, watching)
         require_places(members, out, force)
-        lineup, tasks, running = (
-            Lineup(members, options | {"tiles_from": earlier}),
-            list[_Task](),
-            dict[_Task, tuple[Member, str]](),
-        )
+        lineup = Lineup(members, options | {"tiles_from": earlier})
+        tasks: list[_Task] = []
+        running: dict[_Task, tuple[Member, str]] = {}  # each task's member and channel
 
         def begin(start: Start) -> None:
             member, channel = start.member, f"gpubench-{uuid.uuid4().hex}"

@@ -11,6 +11,7 @@ from gpubench.errors import GpubenchError, InputError, MachineError
 from gpubench.plugin import load_plugins
 from gpubench.results import CaseResult, Run, read_run, write_run
 from gpubench.results.destination import Content, beside, holds_times, require_room, supersedes_times
+from gpubench.results.format import gravest
 from gpubench.results.store import default_path, slug
 from gpubench.runner import Progress, run
 from gpubench.runner.doctor import find_devices
@@ -41,6 +42,10 @@ class Member:
 def runs_of(members: Iterable[Member]) -> dict[str, Run]:
     """The runs that have any case, by their members' names."""
     return {member.name: member.run for member in members if member.run and member.run.cases}
+
+
+def failures_of(members: Iterable[Member]) -> list[str]:
+    return [f"{member.name} failed: {member.error}" for member in members if member.error]
 
 
 class Watcher:
@@ -116,11 +121,9 @@ def result_path(member: Member, out: Place | None) -> Path | None:
     if out is None:
         return None
     place, name = Path(out), slug(member.name)
-    return (
-        place.with_stem(f"{place.stem}-{name}")
-        if place.suffix == ".json"
-        else place / f"{name}-{uuid.uuid4().hex[:8]}.json"
-    )
+    if place.suffix == ".json":
+        return place.with_stem(f"{place.stem}-{name}")
+    return place / f"{name}-{uuid.uuid4().hex[:8]}.json"
 
 
 def require_places(members: Iterable[Member], out: Place | None, force: bool) -> None:
@@ -154,5 +157,4 @@ def save(member: Member, out: Place | None, force: bool) -> None:
 
 
 def exit_code(members: Iterable[Member]) -> int:
-    codes = {1 if member.error or not member.run else member.run.exit_code for member in members}
-    return 1 if 1 in codes else max(codes, default=3)
+    return gravest(1 if member.error or not member.run else member.run.exit_code for member in members)

@@ -38,8 +38,10 @@ def ab_page(
         findings.append(Finding(suite, full_name(row), name, found, detail, row["median_ms"], ratio, is_judged))
         times = number(row["base_ms"]), number(row["median_ms"])
         table.rows.append([name, *times, change(ratio), interval, verdict_cell(found, raised)])
-        notes += [Cell(f"{name}: {row['reason']}", "bad" if found in FAILING else "warn")] * bool(row["reason"])
-        notes += [Cell(f"{name}: {note}", "warn") for note in row["notes"] if not row["reason"]]
+        if row["reason"]:
+            notes.append(Cell(f"{name}: {row['reason']}", "bad" if found in FAILING else "warn"))
+        else:
+            notes += [Cell(f"{name}: {note}", "warn") for note in row["notes"]]
         flags.append(raised)
     decided = ruling(findings, 0 if is_waived else MachineError.exit_code, required)
     verdicts = [row["verdict"] for row in rows]
@@ -47,11 +49,12 @@ def ab_page(
     blocks: list[Table | Cell] = [
         decided.headline,
         Cell(f"{'CPU' if device.kind == 'cpu' else 'GPU'}: {device.name}", "dim"),
-        replace(table, caption=_CAPTION * bool(frame["ratio"].notna().any())),
+        replace(table, caption=_CAPTION if frame["ratio"].notna().any() else ""),
         *(Cell(f"Not comparable: {doubt}.", "bad") for doubt in doubts),
         *few(notes),
         *flag_notes(flags),
-        *[Cell(f"If that is intended, add {lacking}.", "dim")] * bool(lacking and not doubts),
     ]
+    if lacking and not doubts:
+        blocks.append(Cell(f"If that is intended, add {lacking}.", "dim"))
     title = f"{suite} against {base}: {tally(verdicts)}"
     return Page(title, frame, blocks, outcomes=decided.outcomes, exit_code=decided.exit_code)

@@ -64,7 +64,7 @@ def doubt_legend(table: pd.DataFrame) -> list[Cell]:
 def imported_notes(runs: Iterable[Run]) -> list[Cell]:
     sources = listing(sorted({run.imported for run in runs if run.imported}))
     text = f"Times imported from {sources} were measured by others, in their own way, and not checked here."
-    return [Cell(text, "warn")] * bool(sources)
+    return [Cell(text, "warn")] if sources else []
 
 
 def preamble(run: Run) -> list[Cell]:
@@ -109,7 +109,7 @@ def remarks(frame: pd.DataFrame) -> list[Cell]:
 def flag_notes(each: Iterable[Iterable[str]], everywhere: Collection[str] = ()) -> list[Cell]:
     raised = {flag for flags in each for flag in flags}
     return [
-        Cell(f"{word}{' (every case)' * (flag in everywhere)}: {advice}.", "warn")
+        Cell(f"{word}{' (every case)' if flag in everywhere else ''}: {advice}.", "warn")
         for flag, (word, advice) in FLAGS.items()
         if flag in raised
     ]
@@ -127,7 +127,8 @@ def flag_words(flags: Iterable[str]) -> list[str]:
 
 def check_cell(row: Row, said: Collection[str] = ()) -> Cell:
     words = flag_words(flag for flag in row["flags"] if flag not in said)
-    words += ["not exact"] * (row["status"] == "ok" and row["exact"] == "skipped")
+    if row["status"] == "ok" and row["exact"] == "skipped":
+        words.append("not exact")
     return Cell(", ".join([row["status"], *words]), "warn" if words else status_tone(row["status"]))
 
 

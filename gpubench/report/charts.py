@@ -111,7 +111,7 @@ def sweep(title: str, names: list[str], ms: pd.DataFrame) -> Chart:
     ]
     lines = [
         {"mode": "lines+markers", "name": _label(f"{line} {rest}".strip())}
-        | {"x": [point[along] for point in part.index], "y": [None if t != t else t for t in part[line]]}
+        | {"x": [point[along] for point in part.index], "y": [None if math.isnan(t) else t for t in part[line]]}
         for line in ms.columns
         for rest, part in ms.groupby(np.array(rests), sort=False)
     ]
@@ -226,8 +226,9 @@ def speedups(parts: Sequence[tuple[str, pd.DataFrame]]) -> list[Chart]:
         part = part.assign(name=case_names(part)).dropna(subset=["speedup"])
         longest = part.groupby("name", sort=False)[["base_ms", "other_ms"]].max().max(axis=1)
         names = longest.nlargest(_MOST_NAMES).index if len(longest) > _MOST_NAMES else longest.index
-        more = f", the {_MOST_NAMES} longest of {len(longest):,} cases" * (len(longest) > _MOST_NAMES)
-        shown += [(f"{title}{more}", names, part[part["name"].isin(names)])] * bool(len(names))
+        more = f", the {_MOST_NAMES} longest of {len(longest):,} cases" if len(longest) > _MOST_NAMES else ""
+        if len(names):
+            shown.append((f"{title}{more}", names, part[part["name"].isin(names)]))
     every = [1.0, *(speedup for _, _, part in shown for speedup in part["speedup"])]
     scale = _LOGARITHMIC | {"range": [math.log10(min(every) / 1.15), math.log10(max(every) * 1.15)], "ticksuffix": "x"}
     level = {"type": "line", "yref": "paper", "x0": 1, "x1": 1, "y0": 0, "y1": 1, "line": {"color": _GREY, "width": 1}}

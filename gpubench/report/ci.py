@@ -11,7 +11,7 @@ from gpubench.text import printable
 
 def _outcomes(page: Page, format_: str) -> list[CiCase]:
     if page.outcomes is None:
-        raise InputError(f"--format {format_} is for run, verify, report, compare, health, gate and ab")
+        raise InputError(f"--format {format_} is for run, llm, verify, report, compare, health, gate and ab")
     return page.outcomes
 
 
@@ -35,11 +35,12 @@ def as_junit(page: Page) -> str:
 
 def as_github_benchmark(page: Page) -> str:
     """github-action-benchmark's input for the tool customSmallerIsBetter."""
-    entries = [
-        {"name": f"{outcome.group} {outcome.name}", "unit": "ms", "value": outcome.median_ms, "extra": extra}
-        | ({"range": f"± {outcome.spread_ms:.3g}"} if outcome.spread_ms is not None else {})
-        for outcome in _outcomes(page, "github-benchmark")
-        if outcome.median_ms is not None
-        for extra in [". ".join(filter(None, (outcome.message, outcome.note)))]
-    ]
+
+    def entry(outcome: CiCase) -> dict[str, object]:
+        extra = ". ".join(filter(None, (outcome.message, outcome.note)))
+        spread = {} if outcome.spread_ms is None else {"range": f"± {outcome.spread_ms:.3g}"}
+        name = f"{outcome.group} {outcome.name}"
+        return {"name": name, "unit": "ms", "value": outcome.median_ms, "extra": extra, **spread}
+
+    entries = [entry(one) for one in _outcomes(page, "github-benchmark") if one.median_ms is not None]
     return json.dumps(entries, indent=1) + "\n"

@@ -11,6 +11,7 @@ from gpubench.results.frames import bandwidths
 from gpubench.results.table import Row, rows_in
 from gpubench.units import figure_text, listing, size_text
 
+_NAMING = ["layer", "op", "dtype", ">ranks", ">size"]
 _LEGEND = (
     "As in nccl-tests: size is the larger of a rank's input and output, algbw is that over the time, and busbw is the "
     "rate at which each rank must then have sent, to set beside a link's. A time is the slowest rank's."
@@ -28,11 +29,9 @@ def _collectives(frame: pd.DataFrame) -> pd.DataFrame:
 def _naming(row: Row, rows: pd.DataFrame) -> list[Cell | str]:
     """Under the headers `_NAMING`."""
     layer = row["family"] + (f" x{row['repeat']}" if row["repeat"] > 1 else "")
-    op, dtype = row["op"] * (row["op"] != row["family"]), row["dtype"] * (rows["dtype"].nunique() > 1)
+    op = "" if row["op"] == row["family"] else row["op"]
+    dtype = row["dtype"] if rows["dtype"].nunique() > 1 else ""
     return [layer, op, dtype, str(row["ranks"]), Cell(size_text(row["message_bytes"]), value=row["message_bytes"])]
-
-
-_NAMING = ["layer", "op", "dtype", ">ranks", ">size"]
 
 
 def collectives_table(frame: pd.DataFrame) -> list[Table]:
@@ -51,6 +50,12 @@ def collectives_table(frame: pd.DataFrame) -> list[Table]:
     return [Table(f"collectives on {library}", headers, list(map(cells, rows_in(rows))), _LEGEND, spare=spare)]
 
 
+def largest_messages(sides: pd.DataFrame) -> pd.DataFrame:
+    """The last point of each curve, where the links count the most."""
+    rows = _collectives(sides)
+    return rows[rows["message_bytes"] == rows.groupby("curve")["message_bytes"].transform("max")]
+
+
 def bandwidth_by_side(sides: pd.DataFrame) -> list[Table]:
     """A row for each size and count of ranks, and a column for each side."""
     if (rows := _collectives(sides)).empty:
@@ -63,8 +68,9 @@ def bandwidth_by_side(sides: pd.DataFrame) -> list[Table]:
 
 
 def _curve_name(row: Row, rows: pd.DataFrame) -> str:
-    dtype = f" in {row['dtype']}" * (rows["dtype"].nunique() > 1)
-    return f"{row['family']}{dtype}" + f" on {row['ranks']} ranks" * (rows["ranks"].nunique() > 1)
+    dtype = f" in {row['dtype']}" if rows["dtype"].nunique() > 1 else ""
+    ranks = f" on {row['ranks']} ranks" if rows["ranks"].nunique() > 1 else ""
+    return f"{row['family']}{dtype}{ranks}"
 
 
 def curves(frame: pd.DataFrame, side: str | None = None) -> list[Chart]:
@@ -74,7 +80,7 @@ def curves(frame: pd.DataFrame, side: str | None = None) -> list[Chart]:
         return []
     lines = {
         " ".join([*map(str, key[1:]), _curve_name(rows_in(part)[0], rows)]): part
-        for key, part in rows.groupby(["curve", *filter(None, [side])], sort=False)
+        for key, part in rows.groupby(["curve", side] if side else ["curve"], sort=False)
     }
     return [
         charts.by_message("Bus bandwidth by size", lines, "busbw_gb_s", "GB/s"),
@@ -92,7 +98,7 @@ def collectives_conclusion(frame: pd.DataFrame) -> str:
     peaks = rows_in(rows.loc[rows.groupby("curve")["busbw_gb_s"].idxmax()])
     reached = [f"{figure_text(row['busbw_gb_s'])} GB/s in {_curve_name(row, rows)}" for row in peaks]
     (quickest,) = rows_in(rows.nsmallest(1, "honest_ms"))
-    where = f" on {peaks[0]['ranks']} ranks" * (rows["ranks"].nunique() == 1)
+    where = f" on {peaks[0]['ranks']} ranks" if rows["ranks"].nunique() == 1 else ""
     text = f"Bus bandwidth{where} {'reaches' if len(rows) > len(peaks) else 'is'} {listing(reached, 4)}. "
     text += "The quickest takes" if len(rows) > 1 else "It takes"
     text += f" {time_text(quickest['honest_ms'])} for {size_text(quickest['message_bytes'])}."

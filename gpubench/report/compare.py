@@ -14,7 +14,7 @@ from gpubench.errors import InputError
 from gpubench.report import charts, serving
 from gpubench.report.cautions import doubt_legend, few, flag_notes, imported_notes, peak_warnings, verdict_cell
 from gpubench.report.collectives import bandwidth_by_side, curves
-from gpubench.report.compare_totals import conclusion, totals_of, totals_table
+from gpubench.report.compare_totals import basis_notes, conclusion, totals_of, totals_table
 from gpubench.report.figures import doubted, is_missing, number, ratio
 from gpubench.report.page import LEAST_ROWS, Cell, Chart, Page, Table, first_rows_first, rows_each
 from gpubench.report.ruling import Finding, Ruling, ruling, unfinished
@@ -24,8 +24,7 @@ from gpubench.report.sweeps import Sweep, sweeps_of
 from gpubench.report.wording import case_names, full_name, implementation, short_pass, tally
 from gpubench.report.worth import worth_charts
 from gpubench.results import FAILED
-from gpubench.results.format import BEST, MODULE
-from gpubench.results.frames import left_out_columns
+from gpubench.results.format import BEST, left_out_columns
 from gpubench.results.steps import leading, totals
 from gpubench.results.table import STEP, Row, rows_in
 from gpubench.units import figure_text, listing
@@ -86,15 +85,16 @@ def _cells(row: Row, best: bool, varied: list[str]) -> list[Cell | str]:
         _both(row, "backend", str) if best else "",
         _both(row, "roofline", lambda share: f"{100 * share:.0f}"),
         _both(row, "energy_j", figure_text),
-        verdict_cell(row["verdict"], _flags(row), ["other tile"] * is_retiled),
+        verdict_cell(row["verdict"], _flags(row), ["other tile"] if is_retiled else []),
     ]
 
 
 def _cases_table(title: str, part: pd.DataFrame, best: bool, most: int) -> Table:
     """A table of one step's cases. If it is cut, it keeps failures, then slower cases, then the largest changes."""
-    varied = ["batch"] * (part["batch"].nunique() > 1)
+    varied = ["batch"] if part["batch"].nunique() > 1 else []
     moved = ((part["base_ms"] - part["other_ms"]).abs() * part["repeat"].clip(lower=1)).fillna(-1)
-    weights = moved + (moved.max() + 2) * ((part["verdict"] == "slower") + 2 * (part["verdict"] == "failed"))
+    gravity = part["verdict"].map({"slower": 1, "failed": 2}).fillna(0)
+    weights = gravity + moved.rank(pct=True)
     figures = [">base ms", ">ms", ">speed-up", ">interval", "backends", ">roof %", ">J"]
     rows = [_cells(row, best, varied) for row in rows_in(part)]
     headers = ["layer", "pass", "shape", *varied, *figures, "verdict"]
@@ -106,13 +106,12 @@ def _cautions(sides: pd.DataFrame, latest: pd.DataFrame, firsts: list[Totals], b
     if set(latest["device_kind"]) >= {"cpu", "cuda"}:
         lines += [Cell("Unlike timing modes: a CPU is timed by its clock with warm caches, a GPU by events.", "warn")]
     lines += [Cell(f"The run on {name} is incomplete.", "bad") for name in latest.loc[~latest["complete"], "side"]]
-    steps = sides[sides["is_step"] & (sides["backend"] != MODULE)]
-    if steps["median_ms"].notna().any() and not any(one.is_measured for one in firsts):
-        lines.append(Cell("Not every side measured the same step in the same way, so the totals are sums.", "warn"))
+    lines += basis_notes(sides, firsts)
     for name, own in sides[sides["weight_bytes"] > 0].groupby("side", sort=False):
         misfits = dict.fromkeys(one.misfit for one in leading(totals(own)) if one.misfit)
         lines += [Cell(f"{name}: {misfit}.", "warn") for misfit in misfits]
-    return lines + peak_warnings(sides) + [Cell("Each case is at each device's fastest backend.", "dim")] * best
+    lines += peak_warnings(sides)
+    return [*lines, Cell("Each case is at each device's fastest backend.", "dim")] if best else lines
 
 
 def _ruling(frame: pd.DataFrame, latest: pd.DataFrame) -> Ruling:

@@ -7,17 +7,18 @@ import pandas as pd
 
 from gpubench.analysis.choice import chosen
 from gpubench.analysis.comparison import THRESHOLD, TOO_FEW, needs_best
-from gpubench.analysis.fleet import rankings, survey
+from gpubench.analysis.fleet import survey
 from gpubench.analysis.health import is_health
 from gpubench.analysis.precisions import aligned
 from gpubench.analysis.sides import pooled, with_sides
 from gpubench.analysis.worth import prices_of
-from gpubench.errors import InputError
+from gpubench.errors import InputError, MachineError
 from gpubench.report.compare import comparison_page
 from gpubench.report.fleet import fleet_page, outlier_blocks
 from gpubench.report.health import health_page
-from gpubench.report.page import Cell, Page
+from gpubench.report.page import Cell, CiCase, Page
 from gpubench.results import Run
+from gpubench.results.format import gravest
 from gpubench.results.table import read_table
 from gpubench.suite import Selection
 
@@ -45,6 +46,16 @@ def page_of(runs: Mapping[str, Run], full: bool = False) -> Page:
     return page
 
 
+def checkup_page(runs: Mapping[str, Run], errors: Sequence[str], full: bool) -> Page:
+    """The page of `health`, with its exit code. `errors` say which devices did not finish."""
+    page = page_of(runs, full) if len(runs) > 1 else health_page(runs)
+    page.blocks[1:1] = [Cell(error, "bad") for error in errors]
+    page.outcomes = [*(page.outcomes or ()), *(CiCase("health", "finished", "failure", one) for one in errors)]
+    unsaved = [MachineError.exit_code for run in runs.values() if not run.path]
+    page.exit_code = 1 if errors else gravest([page.exit_code, *(run.exit_code for run in runs.values()), *unsaved])
+    return page
+
+
 def page_of_table(table: pd.DataFrame, question: Question) -> Page:
     """A lone source's devices are its cards. Several sources' are their device names and labels."""
     if table["number"].nunique() < 2:
@@ -59,14 +70,33 @@ def page_of_table(table: pd.DataFrame, question: Question) -> Page:
 def _page(sides: pd.DataFrame, cards: pd.DataFrame, question: Question, first_is_base: bool) -> Page:
     prices, found = prices_of(question.prices, sides), survey(cards, question.threshold)
     if not question.by_case and len(found) > MOST_IN_FULL:
-        return fleet_page(cards, found, rankings(cards, found, prices, first_is_base))
+        return _summary(cards, found, prices, question.threshold, first_is_base)
     # Whether a case has become slower is asked only of the very same work.
     sides, precisions = (sides, {}) if question.judges else aligned(sides)
     best = question.best or bool(precisions) or needs_best(sides)
     page = comparison_page(sides, best, question.threshold, prices, question.judges)
     if precisions:
-        each = ", ".join(f"{side} is in {precision}" for side, precision in precisions.items())
-        page.blocks.insert(1, Cell(f"These are unlike precisions of one model, matched by shape: {each}.", "warn"))
-        page.frame = page.frame.assign(**{f"{n}_precision": page.frame[n].map(precisions) for n in ("base", "other")})
+        page.blocks.insert(1, _precisions_note(precisions))
+        frame = pd.DataFrame(page.frame)
+        page.frame = frame.assign(**{f"{side}_precision": frame[side].map(precisions) for side in ("base", "other")})
     page.blocks += outlier_blocks(found)
     return page
+
+
+def _summary(
+    sides: pd.DataFrame, cards: pd.DataFrame, prices: Mapping[str, float], threshold: float, first_is_base: bool
+) -> Page:
+    """Precisions are matched only if each kind of device has one, since a kind's cards are ranked together."""
+    by_shape, precisions = aligned(sides)
+    by_kind = {cards["kind"][side]: precision for side, precision in precisions.items()}
+    if not precisions or any(by_kind[cards["kind"][side]] != precision for side, precision in precisions.items()):
+        return fleet_page(sides, cards, prices, threshold, first_is_base)
+    page = fleet_page(by_shape, cards, prices, threshold, first_is_base)
+    page.blocks.insert(1, _precisions_note(by_kind))
+    page.frame = pd.DataFrame(page.frame).assign(precision=lambda frame: frame["name"].map(precisions))
+    return page
+
+
+def _precisions_note(precisions: Mapping[str, str]) -> Cell:
+    each = ", ".join(f"{side} is in {precision}" for side, precision in precisions.items())
+    return Cell(f"These are unlike precisions of one model, matched by shape: {each}.", "warn")

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import pandas as pd
-
 from gpubench.report.page import Cell, Tone
 from gpubench.units import figure_text
 
 
 def is_missing(value: Any) -> bool:
-    return value is None or value is pd.NaT or value != value
+    return value is None or value != value
 
 
 def number(value: float | None, suffix: str = "", tone: Tone = "") -> Cell:

@@ -28,7 +28,8 @@ _COLUMNS = [
 
 
 def _explanation(row: Row) -> str:
-    return str(row["reason"]) + f"; it coincides with {', '.join(row['coincides'])}" * bool(row["coincides"])
+    also = f"; it coincides with {', '.join(row['coincides'])}" if row["coincides"] else ""
+    return f"{row['reason']}{also}"
 
 
 def gate_ruling(group: str, findings: pd.DataFrame, is_complete: bool) -> Ruling:
@@ -53,6 +54,7 @@ def _argument(path: object) -> str:
 
 def _findings_blocks(findings: pd.DataFrame) -> tuple[Table, list[Cell]]:
     """Their table and their reasons, the gravest first."""
+    # A change weighs 1 at most, so it only orders findings that are equally grave.
     gravity = 4 * findings["verdict"].isin(FAILING) + 2 * findings["suspect"]
     weight = gravity + (findings["ratio"] - 1).abs().clip(upper=1).fillna(0)
     named = findings.assign(name=case_names(findings), gravity=gravity, weight=weight)
@@ -71,11 +73,18 @@ def _findings_blocks(findings: pd.DataFrame) -> tuple[Table, list[Cell]]:
     return Table("", headers, rows, weights=named["weight"].tolist()), few(reasons)
 
 
+def _step_notes(run: Run) -> list[Cell]:
+    notes = left_out_notes([run])
+    if any(case.ranks > 1 for case in run.cases):
+        notes.append(Cell("A step's row is its launch alone. Its collectives are judged as cases of their own.", "dim"))
+    return notes
+
+
 def gate_page(run: Run, findings: pd.DataFrame, history: Path, warnings: Sequence[str] = ()) -> Page:
     found, (table, reasons) = gate_ruling(run.suite.name, findings, run.complete), _findings_blocks(findings)
     blocks: list[Table | Cell] = [found.headline, *preamble(run)]
     blocks += [Cell(f"Warning: {warning}", "warn") for warning in warnings]
-    blocks += [table, *left_out_notes([run] if (findings["op"] == STEP).any() else []), *reasons]
+    blocks += [table, *(_step_notes(run) if (findings["op"] == STEP).any() else []), *reasons]
     blocks.append(Cell(f"{tally(findings['verdict'])}.", "bad" if found.exit_code else "strong"))
     if findings["verdict"].isin(["regression", "vanished"]).any():
         command = ["gpubench", "accept", _argument(run.path), "--history", _argument(history), "--reason", "WHY"]

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from gpubench.analysis.card import Vital
-from gpubench.analysis.health import is_healthy, is_whole_card, vitals_of
+from gpubench.analysis.health import SHARED, is_healthy, is_whole_card, vitals_of
 from gpubench.devices.datasheets import HEALTHY_PRODUCTS, datasheet
 from gpubench.report import charts
 from gpubench.report.cautions import preamble
@@ -29,13 +29,17 @@ _THRESHOLDS = (
 )
 
 
-def _unrated(run: Run) -> str:
-    """Why its rates have no datasheet to stand beside, if they have none."""
+def _unrated(run: Run, vitals: list[Vital]) -> str:
+    """Why its rates were held to no datasheet, if they were not."""
     if run.device.kind == "cpu":
         return "a CPU has no datasheet here"
     if not is_whole_card(read_table(run)):
         return "it is a MIG slice, to which the card's datasheet does not apply"
-    return "" if datasheet(run.device) else "its model is not in the table of datasheets"
+    if not datasheet(run.device):
+        return "its model is not in the table of datasheets"
+    if all(one.share is None for one in vitals):
+        return "the checks of its memory's and its products' rates did not run"
+    return "another process was using it" if any(one.cause == SHARED for one in vitals) else ""
 
 
 def _finding(run: Run, vitals: list[Vital]) -> str:
@@ -48,12 +52,10 @@ def _finding(run: Run, vitals: list[Vital]) -> str:
         return f"has no fault, but is worth a look ({listing([one.check for one in low])}): {low[0].cause}."
     if any("too_large" in case.flags for case in run.cases):
         return "was not fully checked: too little of its memory was free."
-    if reason := _unrated(run):
+    if not any(case.status == "ok" for case in run.cases):
+        return "was not checked: none of its checks could run."
+    if reason := _unrated(run, vitals):
         return f"shows no fault. Its speed is not rated: {reason}."
-    if any("shared" in case.flags for case in run.cases) and any(
-        one.cause for one in vitals if one.verdict == "measured"
-    ):
-        return "shows no fault. Its speed is not rated: another process was using it."
     if run.device.name not in HEALTHY_PRODUCTS:
         return "is healthy as far as can be told: no range is published for its model's products."
     return "is healthy."
@@ -78,7 +80,8 @@ def _details(title: str, run: Run, vitals: list[Vital]) -> list[Table | Cell]:
         if one.cause and not (run.device.kind == "cpu" and one.verdict == "not run"):
             said.setdefault((one.verdict, one.cause), []).append(one.check)
     for (verdict, cause), checks in sorted(said.items(), key=lambda pair: pair[0][0] == "not run"):
-        blocks.append(Cell(f"{listing(checks, 5)}{' (not run)' * (verdict == 'not run')}: {cause}.", _TONES[verdict]))
+        names = listing(checks, 5) + (" (not run)" if verdict == "not run" else "")
+        blocks.append(Cell(f"{names}: {cause}.", _TONES[verdict]))
     samples, flops = _timeline(run)
     places = sorted({round(step * (len(samples) - 1) / (_MOMENTS - 1)) for step in range(_MOMENTS)} if samples else ())
     moments: list[list[Cell | str]] = [
@@ -103,7 +106,8 @@ def _of_many(runs: Mapping[str, Run], vitals: Mapping[str, list[Vital]], full: b
         summary.rows.append([name, "" if are_alike else run.device.name, finding])
     worst = sorted(filter(weights.get, runs), key=lambda name: -weights[name])[:_MOST_IN_FULL]
     blocks: list[Table | Cell] = [opening, summary]
-    for name in runs if (shows_all := full or len(runs) <= _MOST_IN_FULL) else worst:
+    shows_all = full or len(runs) <= _MOST_IN_FULL
+    for name in runs if shows_all else worst:
         blocks += _details(f"{name}: {runs[name].device.name}", runs[name], vitals[name])
     return blocks if shows_all else [*blocks, Cell("--full shows every device's checks.", "dim")]
 
@@ -130,7 +134,8 @@ def health_page(runs: Mapping[str, Run], full: bool = False) -> Page:
         subject, blocks = device_text(run), [opening, *preamble(run), *_details("", run, own)]
     else:
         subject, blocks = counted(len(runs), "device"), _of_many(runs, vitals, full)
-    blocks += [Cell(_THRESHOLDS, "dim")] * any(run.device.kind == "cuda" for run in runs.values())
+    if any(run.device.kind == "cuda" for run in runs.values()):
+        blocks.append(Cell(_THRESHOLDS, "dim"))
     outcomes = [one for name, run in runs.items() for one in _outcomes(name, run, vitals[name])]
     page = Page(f"health of {subject}", pd.DataFrame(records), blocks, outcomes=outcomes, exit_code=int(is_sick))
     page.charts = lambda: charts.timelines({name: _timeline(run) for name, run in runs.items()})

@@ -33,7 +33,7 @@ def _accepted(reason: str | None) -> list[str]:
 def _change_row(name: str, one: Row) -> list[Cell | str]:
     step = change(one["after_ms"] / one["before_ms"], "bad" if one["after_ms"] > one["before_ms"] else "good")
     step = step._replace(tone="warn") if one["disturbed"] else step
-    also = ", ".join([*one["also"], *[_DISTURBED] * one["disturbed"], *_accepted(one["accepted"])])
+    also = ", ".join([*one["also"], *([_DISTURBED] if one["disturbed"] else []), *_accepted(one["accepted"])])
     return [one["date"][:10], name, number(one["after_ms"]), step, one["commits"] or one["commit"], also]
 
 
@@ -47,9 +47,10 @@ def _case_row(case: Row, latest: pd.Timestamp) -> list[Cell | str]:
 def _blocks(history: str, trends: pd.DataFrame) -> Iterator[Table | Cell]:
     cases, latest = rows_in(trends), trends["last"].max()
     dates = f"from {min(case['dates'][0] for case in cases):%Y-%m-%d} to {latest:%Y-%m-%d}"
-    title = f"{'CPU: ' * (cases[0]['device_kind'] == 'cpu')}{history}, {counted(trends['runs'].max(), 'run')} {dates}"
-    under_one = trends["level_ms"] / (1 + trends["level_ms"])
-    weights = 2 * trends["gate"].isin(FAILING) + trends["changes"].map(bool) + under_one
+    where = f"CPU: {history}" if cases[0]["device_kind"] == "cpu" else history
+    title = f"{where}, {counted(trends['runs'].max(), 'run')} {dates}"
+    # A table that is cut keeps failures, then cases that have changed, then the longest.
+    weights = 2 * trends["gate"].isin(FAILING) + trends["changes"].map(bool) + trends["level_ms"].rank(pct=True)
     headers = ["case", "trend", ">level ms", ">latest", ">runs", "gate", "last seen"]
     rows = [_case_row(case, latest) for case in cases]
     yield Table(title, headers, rows, weights=weights.tolist(), spare=("runs", "latest"))

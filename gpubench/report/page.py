@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import pandas as pd
+if TYPE_CHECKING:
+    import pandas as pd
 
 Tone = Literal["", "good", "bad", "warn", "dim", "strong", "lead"]
 
@@ -99,7 +100,7 @@ class CiCase(NamedTuple):
 @dataclass
 class Page:
     title: str
-    frame: pd.DataFrame  # what CSV and JSON give
+    frame: "pd.DataFrame | list[dict[str, Any]]"  # what CSV and JSON give; as rows, it spares a table pandas' import
     blocks: list[Table | Cell] = field(default_factory=list)  # a Cell is a paragraph; the first is the conclusion
     charts: Callable[[], list[Chart]] = list  # drawn only for HTML
     outcomes: list[CiCase] | None = None

@@ -12,8 +12,8 @@ from gpubench.ops import OPS
 from gpubench.report import charts
 from gpubench.report.cautions import check_cell, flags_of_all, peak_warnings, preamble, remarks
 from gpubench.report.figures import is_missing, number, percent
+from gpubench.report.outcomes import case_weights, failures_text
 from gpubench.report.page import Cell, Page, Table, rows_each
-from gpubench.report.run import case_weights, failures_text
 from gpubench.report.shapes import shape_legend, shape_text
 from gpubench.report.steps import by_kernel
 from gpubench.report.wording import case_names, device_text, short_pass, time_text
@@ -58,7 +58,7 @@ def ncu_command(run: Run, row: Row, arguments: Sequence[str]) -> str:
     name = range_name(f"{row['layer']} {row['pass']} {row['backend']}")
     named = row | {"layer": row["layer"] if is_missing(row["variant_of"]) else row["variant_of"]}
     has_batch = not (row["op"] in OPS and OPS[row["op"]].stands_alone)
-    keys = ["layer", "pass", "dtype", *["batch"] * has_batch, "backend", "kernel"]
+    keys = ["layer", "pass", "dtype", *(["batch"] if has_batch else []), "backend", "kernel"]
     selection = [part for key in keys for part in (f"--{key}", str(named[key]))]
     profiler = ["ncu", "--target-processes", "all", "--nvtx", "--nvtx-include", f"{name}/", "--set", "full", "-o", name]
     # The clocks stay as they were when the case was timed, and this Python finds gpubench whatever the PATH.

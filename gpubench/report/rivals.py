@@ -30,10 +30,10 @@ def _rows(cases: pd.DataFrame) -> list[list[Cell | str]]:
     own = next((one for one in built_in if one["backend"] != VENDOR), None)
     vendor = next((one for one in built_in if one["backend"] == VENDOR), None)
     for case in rows_in(cases):
-        name = " ".join([case["layer"], SHORT_PASS[case["pass"]], case["step"]]).strip() * (not rows)
+        name = " ".join([case["layer"], SHORT_PASS[case["pass"]], case["step"]]).strip()
         figures = number(case["median_ms"], tone="strong"), _speed(case, own), _speed(case, vendor)
         rival = own or vendor or next((other for other in timed if other["job"] != case["job"]), None)
-        rows.append([name, case["implementation"], *figures, _verdict(case, rival)])
+        rows.append(["" if rows else name, case["implementation"], *figures, _verdict(case, rival)])
     return rows
 
 

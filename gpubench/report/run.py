@@ -1,7 +1,6 @@
-"""The pages for one result: its times, or its checks."""
+"""The page for one result."""
 
 import itertools
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,25 +8,26 @@ import pandas as pd
 
 from gpubench.analysis.health import is_health
 from gpubench.analysis.serving import answers
-from gpubench.errors import InputError
 from gpubench.report import cautions, charts, serving
 from gpubench.report.collectives import collectives_conclusion, collectives_table, curves
 from gpubench.report.figures import doubted, is_missing, number, percent, ratio
 from gpubench.report.health import health_page
-from gpubench.report.page import Cell, Chart, CiCase, Page, Table, Tone, rows_each
+from gpubench.report.outcomes import case_weights, ci_cases, failures_text, rated, status_tally
+from gpubench.report.page import Cell, Chart, Page, Table, rows_each
 from gpubench.report.rivals import side_by_side
 from gpubench.report.shapes import shape_legend, shape_text
 from gpubench.report.steps import by_kernel, left_out_notes, step_conclusion, sums, whole_steps
 from gpubench.report.sweeps import Sweep, is_swept, sweeps_of
 from gpubench.report.variants import loss_lines, variant_tables
-from gpubench.report.wording import case_names, device_text, full_name, short_pass, tally
-from gpubench.results import FAILED, Run
-from gpubench.results.frames import published, with_rates
+from gpubench.report.verify import verify_page
+from gpubench.report.wording import case_names, device_text, short_pass
+from gpubench.results import Run
+from gpubench.results.frames import published
 from gpubench.results.roofline import VENDOR
 from gpubench.results.steps import Total, leading, totals
-from gpubench.results.table import Row, read_table, rows_in
+from gpubench.results.table import Row, rows_in
 from gpubench.suite.model import Serving
-from gpubench.units import counted, figure_text, listing, rate_text, tile_text
+from gpubench.units import figure_text, rate_text, tile_text
 
 _MOST_LANDSCAPES = 24
 _SPARE = ("rest of tile", "tile", "gain", "J", "\u00b1", "rate", "of peak", "shape", "roof")
@@ -40,12 +40,6 @@ _LEGEND = {
     "gain": "gain is what tuning won over the suite's tile and the default.",
     "vs_vendor": "/torch, and a ratio in brackets, is the speed over the vendor's library.",
 }
-
-
-def case_weights(part: pd.DataFrame) -> list[float]:
-    """How much each row matters when a table is cut: failures first, and then time in the step."""
-    times = part["median_ms"] * part["repeat"].clip(lower=1)
-    return times.fillna(0).where(~part["status"].isin(FAILED), math.inf).tolist()
 
 
 def _tile_cells(tile: Any) -> list[str]:
@@ -84,48 +78,19 @@ def _cases_table(title: str, part: pd.DataFrame, most: int, said: set[str]) -> T
     return Table(f"cases on {title}", headers, rows, weights=case_weights(part), most=most, spare=_SPARE)
 
 
-def _summary(frame: pd.DataFrame) -> Cell:
-    statuses = set(frame["status"])
-    tone: Tone = "good" if statuses == {"ok"} else "warn" if statuses <= {"ok", "skipped"} else "bad"
-    return Cell(f"Cases: {tally(frame['status'])}.", tone)
-
-
-def failures_text(frame: pd.DataFrame) -> str:
-    failed = [name for name, status in zip(case_names(frame), frame["status"], strict=True) if status in FAILED]
-    return f"{len(failed):,} of {counted(len(frame), 'case')} FAILED: {listing(failed)}." if failed else ""
-
-
 def _conclusion(table: pd.DataFrame, steps: list[Total], sweeps: list[Sweep]) -> Cell:
     """A model's batches are told by their rates, and any other sweep by its curve."""
     failures, firsts = failures_text(table), leading(steps)
     has_rates = sum(one.has_a_rate and one.cases["layer"].nunique() > 1 for one in firsts) > 1
-    found = next(filter(None, (sweep.conclusion() for sweep in sweeps if not has_rates)), "") or step_conclusion(steps)
-    found = collectives_conclusion(table[~table["is_step"]]) or found
+    of_sweeps = [] if has_rates else [text for sweep in sweeps if (text := sweep.conclusion())]
+    found = collectives_conclusion(table[~table["is_step"]]) or (of_sweeps[0] if of_sweeps else step_conclusion(steps))
     return Cell(f"{failures} {found}".strip(), "bad" if failures else "lead")
-
-
-def _outcomes(run: Run, table: pd.DataFrame) -> list[CiCase]:
-    def outcome(row: Row) -> CiCase:
-        if row["status"] != "ok":
-            state: Any = "skipped" if row["status"] == "skipped" else "failure"
-            return CiCase(run.suite.name, full_name(row), state, f"{row['status']}: {row['reason']}")
-        ms, spread_ms = (None if is_missing(ms) else ms for ms in (row["honest_ms"], row["spread"] * row["honest_ms"]))
-        detail = "; ".join([device_text(run), f"tile {tile_text(row['tile'])}", *row["flags"]])
-        return CiCase(run.suite.name, full_name(row), "passed", detail, ms, spread_ms, str(run.suite.left_out or ""))
-
-    unfinished = CiCase(run.suite.name, "complete", "failure", "the run is incomplete")
-    return [*map(outcome, rows_in(table)), *[unfinished] * (not run.complete)]
-
-
-def rated(run: Run) -> pd.DataFrame:
-    if not run.cases:
-        raise InputError(f"{run.path}: the result has no cases")
-    return with_rates(read_table(run))
 
 
 def _legends(run: Run, frame: pd.DataFrame) -> list[Cell]:
     legend = [meaning for column, meaning in _LEGEND.items() if frame[column].notna().any()]
-    legend += [_MIXED] * any(map(cautions.mixes_methods, rows_in(frame)))
+    if any(map(cautions.mixes_methods, rows_in(frame))):
+        legend.append(_MIXED)
     lines = [Cell(" ".join([*legend, *shape_legend(frame)]), "dim"), *loss_lines(frame)]
     if run.device.kind == "cuda" and frame["flush"].eq(False).any():
         lines.append(Cell("Timed with a warm L2 cache (--no-flush): do not compare with flushed times.", "warn"))
@@ -152,7 +117,12 @@ def _shown(frame: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
 
 def _closing(table: pd.DataFrame) -> list[Cell]:
     frame = table[~table["is_step"]]
-    return [*cautions.peak_warnings(frame), *cautions.doubt_legend(table), *cautions.remarks(frame), _summary(frame)]
+    return [
+        *cautions.peak_warnings(frame),
+        *cautions.doubt_legend(table),
+        *cautions.remarks(frame),
+        status_tally(frame),
+    ]
 
 
 def _serving_page(run: Run, asked: Serving, table: pd.DataFrame, full: bool) -> Page:
@@ -172,7 +142,7 @@ def _serving_page(run: Run, asked: Serving, table: pd.DataFrame, full: bool) -> 
         curve = serving.speed_curves({run.device.name: found})
         return [*curve, *itertools.chain(*by_layer), *charts.roofline(run, _shown(frame))]
 
-    return Page(f"{run.suite.name} on {device_text(run)}", found, blocks, drawn, _outcomes(run, table))
+    return Page(f"{run.suite.name} on {device_text(run)}", found, blocks, drawn, ci_cases(run, table))
 
 
 def run_page(run: Run, full: bool = False) -> Page:
@@ -185,7 +155,7 @@ def run_page(run: Run, full: bool = False) -> Page:
     if is_health(table):
         page = health_page({run.device.label: run})
         faults = [one for one in page.outcomes or () if one.state == "failure"]
-        return replace(page, frame=published(table), outcomes=[*_outcomes(run, table), *faults])
+        return replace(page, frame=published(table), outcomes=[*ci_cases(run, table), *faults])
     frame, steps = table[~table["is_step"]], totals(table)
     sweeps = list(sweeps_of(frame, frame["implementation"]))
     is_one_sweep = bool(sweeps) and frame["variant_of"].fillna(frame["layer"]).nunique() == 1
@@ -200,41 +170,4 @@ def run_page(run: Run, full: bool = False) -> Page:
         swept = (sweep.chart() for sweep in sweeps)
         return [*swept, *curves(frame), *by_layer, *charts.roofline(run, _shown(frame)), *_landscapes(run, frame)]
 
-    return Page(f"{run.suite.name} on {device_text(run)}", published(table), blocks, drawn, _outcomes(run, table))
-
-
-def _checks_table(title: str, part: pd.DataFrame, most: int, counts_tiles: bool) -> Table:
-    def cells(row: Row) -> list[Cell | str]:
-        name = row["layer"], row["pass"], shape_text(row["op"], row["shape"])
-        tile = "" if is_missing(row["tile"]) else tile_text(row["tile"])
-        exact = "" if is_missing(row["exact"]) or row["exact"] == "none" else row["exact"]
-        errors = ("" if is_missing(row[name]) else f"{row[name]:.1e}" for name in ("error", "bound"))
-        return [
-            *name,
-            tile,
-            str(row["tiles_checked"]) if counts_tiles else "",
-            exact,
-            *errors,
-            cautions.check_cell(row),
-        ]
-
-    headers = ["layer", "pass", "shape", "tile", ">tiles", "exact", ">error", ">bound", "check"]
-    weights = (part["error"] / part["bound"]).fillna(0).mask(part["status"].isin(FAILED), math.inf).tolist()
-    return Table(title, headers, list(map(cells, rows_in(part))), weights=weights, most=most, spare=("tile", "shape"))
-
-
-def verify_page(run: Run) -> Page:
-    frame = rated(run)
-    frame["tiles_checked"] = [max(len(case.trials), case.status != "skipped") for case in run.cases]
-    passed, failures = int((frame["status"] == "ok").sum()), failures_text(frame)
-    verdict = f"{passed:,} of {counted(len(frame), 'case')} ran and matched the reference; none failed."
-    blocks: list[Table | Cell] = [Cell(failures or verdict, "bad" if failures else "lead"), *cautions.preamble(run)]
-    if run.settings.get("chain"):
-        source = run.settings.get("images") or "seeded input"
-        text = f"Each layer was checked on what the layers beside it gave, starting from {source}."
-        blocks.insert(2, Cell(text, "dim"))
-    parts, counts_tiles = list(by_kernel(frame)), frame["tiles_checked"].max() > 1
-    blocks += [_checks_table(title, part, rows_each(len(parts)), counts_tiles) for title, part in parts]
-    blocks += [*loss_lines(frame), *cautions.remarks(frame), _summary(frame)]
-    title = f"{run.suite.name} checked on {device_text(run)}"
-    return Page(title, published(frame, "tiles_checked"), blocks, outcomes=_outcomes(run, frame))
+    return Page(f"{run.suite.name} on {device_text(run)}", published(table), blocks, drawn, ci_cases(run, table))

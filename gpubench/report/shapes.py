@@ -40,7 +40,8 @@ def _weights(shape: Mapping[str, Any]) -> str:
 
 def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
     if op == "matmul":
-        return [*[f"{shape['count']} of"] * (shape.get("count", 1) > 1), *(f"{name}={shape[name]}" for name in "mnk")]
+        count = f"{shape['count']} of" if shape.get("count", 1) > 1 else ""
+        return [count, *(f"{name}={shape[name]}" for name in "mnk")]
     source = shape.get("input") or {}
     features = next((source[name] for name in ("channels", "features", "vocabulary") if source.get(name)), "")
     steps = f"@{source['steps']}" if "steps" in source else ""
@@ -56,9 +57,9 @@ def _parts(op: str, shape: Mapping[str, Any]) -> list[str]:
     grouping = "" if groups == 1 else "depthwise" if groups == features and outputs else f"{groups} groups"
     given = {name: shape[name] for name in _NAMED if shape.get(name, "forward") != "forward"}
     named = [f"{name}={value}" if isinstance(value, int) else value for name, value in given.items()]
-    named += ["with residual"] * (shape.get("residual") is True)
+    residual = "with residual" if shape.get("residual") is True else ""
     sizes = f"{features}\u2192{outputs}" if outputs else str(features)
-    return [_window(shape) if "kernel" in shape else "", sizes, where, grouping, *named]
+    return [_window(shape) if "kernel" in shape else "", sizes, where, grouping, *named, residual]
 
 
 def shape_text(op: str, shape: Mapping[str, Any]) -> str:

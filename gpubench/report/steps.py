@@ -12,7 +12,7 @@ from gpubench.report.wording import joined, status_tone, time_text
 from gpubench.results import Run
 from gpubench.results.format import BEST, MODULE
 from gpubench.results.roofline import VENDOR
-from gpubench.results.steps import DISTURBED_SHARE, Total, leading
+from gpubench.results.steps import Total, is_doubted, leading
 from gpubench.results.table import Row, rows_in
 from gpubench.units import counted, figure_text, listing
 
@@ -33,20 +33,16 @@ def left_out_notes(runs: Iterable[Run]) -> list[Cell]:
     return [Cell(note, "bad" if has_products else "warn") for note, has_products in notes.items()]
 
 
-def _is_doubted(ms: pd.Series, is_disturbed: pd.Series) -> bool:
-    return bool(ms[is_disturbed].sum() > DISTURBED_SHARE * ms.sum())
-
-
 def _sum_cell(rows: pd.DataFrame, tone: Tone = "") -> Cell:
     """With the vendor's sum over this one, where both have times."""
-    is_doubted = _is_doubted(rows["step_ms"], rows["disturbed"])
-    cell = doubted(number(rows["step_ms"].sum() if len(rows) else None, tone=tone), is_doubted)
+    has_doubts = is_doubted(rows["step_ms"], rows["disturbed"])
+    cell = doubted(number(rows["step_ms"].sum() if len(rows) else None, tone=tone), has_doubts)
     is_vendors_too = (rows["implementation"] == VENDOR) | rows["is_collective"]
     vendor_ms = rows["vendor_ms"].mask(is_vendors_too, rows["median_ms"]) * rows["weight"]
     if rows["vendor_ms"].isna().all() or not (own_ms := rows["step_ms"][vendor_ms.notna()].sum()):
         return cell
-    is_doubted |= _is_doubted(vendor_ms, rows["vendor_usable"].eq(False))
-    marks = "*" * any(map(mixes_methods, rows_in(rows))) + "?" * is_doubted
+    has_doubts |= is_doubted(vendor_ms, rows["vendor_usable"].eq(False))
+    marks = ("*" if any(map(mixes_methods, rows_in(rows))) else "") + ("?" if has_doubts else "")
     return cell._replace(text=f"{cell.text} ({vendor_ms.sum() / own_ms:.2f}x{marks})")
 
 
@@ -58,13 +54,13 @@ def sums(totals: Sequence[Total]) -> list[Table | Cell]:
     for total in totals:
         timed, rate = total.timed, None if total.step in measured else total.rate(total.sum_ms)
         passes = (_sum_cell(timed[timed["pass"] == name]) for name in PASSES)
-        speed = doubted(number(rate, tone="strong"), _is_doubted(timed["step_ms"], timed["disturbed"]))
+        speed = doubted(number(rate, tone="strong"), is_doubted(timed["step_ms"], timed["disturbed"]))
         tone: Tone = "dim" if total.step in covered else "warn"
         count = "" if len(timed) == total.wanted else Cell(f"{len(timed)} of {total.wanted}", tone)
         rows.append([total.title, *passes, _sum_cell(timed, "strong"), speed, count])
     name = "selection" if all(total.lacking for total in totals) else "sum"
     headers = ["backend", *(f">{one}" for one in PASSES), f">{name}", f">{totals[0].unit}/s", ">cases"]
-    caption = f"{BEST} has each case at its fastest backend." * any(total.backend == BEST for total in totals)
+    caption = f"{BEST} has each case at its fastest backend." if any(total.backend == BEST for total in totals) else ""
     notes = left_out_notes([totals[0].run])
     if any(total.collectives_ms is None for total in totals):
         notes.append(Cell("Communication is left out of the step: not every collective has a time.", "warn"))
@@ -77,13 +73,8 @@ def _rate_text(total: Total) -> str:
 
 def _doubts(total: Total) -> str:
     """The flags that bear on its time, in brackets."""
-    if total.measured_ms and total.whole:
-        added = total.timed[total.timed["is_collective"] & total.timed["disturbed"]]
-        matters = total.collectives_ms and added["step_ms"].sum() > DISTURBED_SHARE * total.ms
-        flags = total.whole["flags"] + ([flag for each in added["flags"] for flag in each] if matters else [])
-    else:
-        each = total.timed.loc[total.timed["disturbed"], "flags"]
-        flags = [flag for flag in ("shared", "noisy") if any(flag in one for one in each)]
+    flags = list(total.whole["flags"]) if total.measured_ms and total.whole else []
+    flags += [flag for flag in ("shared", "noisy") if any(flag in each for each in total.disturbing["flags"])]
     return f" ({', '.join(words)})" if (words := flag_words(flags)) else ""
 
 
@@ -91,7 +82,7 @@ def _costliest(total: Total) -> str:
     by_layer = total.timed.groupby("layer").agg(ms=("step_ms", "sum"), repeat=("repeat", "max"))
     name, ms, repeat = next(by_layer.nlargest(1, "ms").itertuples())
     subject = f"The {repeat:,.0f} layers like {name} take" if repeat > 1 else f"{name} takes"
-    return f" {subject} the most, {ms / total.sum_ms:.0%}." * (len(by_layer) > 1)
+    return f" {subject} the most, {ms / total.sum_ms:.0%}." if len(by_layer) > 1 else ""
 
 
 def _what_it_takes(total: Total, names_kernels: bool) -> str:
@@ -109,7 +100,7 @@ def _what_it_takes(total: Total, names_kernels: bool) -> str:
         text = f"{subject} {'sums' if subject.endswith('case') else 'sum'} to {time_text(total.ms)}{where}"
     text += _doubts(total) + (f": {rate}" if (rate := _rate_text(total)) else "")
     text += ", without what the suite leaves out." if total.run.suite.left_out else "."
-    text += " Communication is left out." * (total.collectives_ms is None)
+    text += " Communication is left out." if total.collectives_ms is None else ""
     cases = "At their fastest, its cases" if lone and total.backend == BEST else "Its cases"
     return f"{text} {cases} sum to {time_text(total.sum_ms)}." if total.measured_ms else text
 
@@ -117,7 +108,7 @@ def _what_it_takes(total: Total, names_kernels: bool) -> str:
 def step_conclusion(totals: Sequence[Total]) -> str:
     """The fullest step with the best rate, where its time goes, and the others' rates. Measured ones come first."""
     if not (firsts := [total for total in leading(totals) if total.sum_ms > 0]):
-        return "No case of the step has a usable time."
+        return "No case of the step has a usable time." if totals else "None of these cases is part of the step."
     total = max(firsts, key=lambda one: (len(one.timed), bool(one.measured_ms), one.rate(one.ms) or 0, -one.ms))
 
     def aside(one: Total) -> str:
@@ -163,13 +154,13 @@ def _step_notes(step: Row, name: str, total: Total | None) -> Iterator[Cell]:
 def _step_cells(step: Row, total: Total | None) -> list[Cell | str]:
     added = total.collectives_ms if total else 0
     ms, vendor_ms = (step[name] + (added or 0) for name in ("median_ms", "vendor_ms"))
+    rate = total.rate(step["honest_ms"] + (added or 0)) if total else None
+    is_disturbed = step["disturbed"] or (total and total.measured_ms and len(total.disturbing))
     return [
         number(ms, tone="strong"),
         Cell("left out", "warn") if added is None else number(added or None),
         percent(step["spread"], 1, "dim"),
-        doubted(
-            number(total.rate(step["honest_ms"] + (added or 0)) if total else None, tone="strong"), step["disturbed"]
-        ),
+        doubted(number(rate, tone="strong"), is_disturbed),
         doubted(ratio(None if mixes_methods(step) else vendor_ms / ms), rests_on_doubt(step)),
         number(total.sum_ms if total and len(total.timed) == len(total.cases) else None),
         listing([f"{count:,} {kernel}" for kernel, count in (step["tile"] or {}).items()]),
@@ -189,5 +180,5 @@ def whole_steps(table: pd.DataFrame, totals: Sequence[Total]) -> list[Table | Ce
         notes += _step_notes(step, name, total)
     figures = [">ms", ">collectives", ">±", f">{totals[0].unit}/s", ">/torch", ">sum ms"]
     headers = ["backend", *figures, "cases run", "timed by", "check"]
-    caption = _ADDED * any(total.collectives_ms for total in totals)
+    caption = _ADDED if any(total.collectives_ms for total in totals) else ""
     return [Table("the step as one launch", headers, rows, caption, spare=("cases run", "±")), *notes]

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import pandas as pd
-
 from gpubench.measure.evaluation import host_bytes
 from gpubench.report.figures import number
 from gpubench.report.page import Cell, Page, Table
-from gpubench.results.frames import left_out_columns
+from gpubench.results.format import left_out_columns
 from gpubench.suite import Entry, Suite, expand
 from gpubench.units import counted, figure_text, size_text, tile_text
 
@@ -26,9 +24,7 @@ def suites_page(suites: list[Suite], models: list[str]) -> Page:
         [r["name"], str(r["cases"]), number(r["flops"] / 1e9), r["description"]] for r in records
     ]
     table = Table("", ["name", ">cases", ">GFLOP", "description"], rows, "Run one with: gpubench run NAME")
-    return Page(
-        "bundled suites", pd.DataFrame(records), [table, Cell(f"Models for gpubench llm: {', '.join(models)}.")]
-    )
+    return Page("bundled suites", records, [table, Cell(f"Models for gpubench llm: {', '.join(models)}.")])
 
 
 def _record(entry: Entry) -> dict[str, Any]:
@@ -48,19 +44,18 @@ def _cells(row: dict[str, Any], common: list[str]) -> list[Cell | str]:
 
 
 def suite_page(suite: Suite, entries: list[Entry]) -> Page:
-    records = list(map(_record, entries))
-    frame = pd.DataFrame(records)
-    common = [name for name in ("dtype", "batch") if frame[name].nunique() == 1]
+    left_out, lacking = suite.left_out, left_out_columns(suite.left_out)
+    records = [_record(entry) | lacking for entry in entries]
+    common = [name for name in ("dtype", "batch") if len({row[name] for row in records}) == 1]
     rows = [_cells(row, common) for row in records]
     headers = ["layer", "op", "pass", "dtype", ">batch", "output", ">GFLOP", ">memory", "tile"]
     title = ", ".join([suite.name, *(f"{name} {records[0][name]}" for name in common)])
-    flops = _step_flops(entries)
-    largest = entries[int(frame["memory_bytes"].argmax())].case
+    flops = sum(entry.weight * row["flops"] for entry, row in zip(entries, records, strict=True))
+    sizes = [row["memory_bytes"] for row in records]
+    largest = entries[sizes.index(max(sizes))].case
     summary = f"{counted(len(entries), 'case')} a backend, {figure_text(flops / 1e9)} GFLOP in all."
     summary += f" The largest holds {size_text(largest.memory_bytes)}, and checking it takes about"
     summary += f" {size_text(host_bytes(largest))} more on the host."
     summary += f" The model has {suite.parameters:,} parameters." if suite.is_model else ""
-    left_out = suite.left_out
     notes = [Cell(str(left_out), "bad" if left_out.products else "warn")] if left_out else []
-    frame = frame.assign(**left_out_columns(left_out))
-    return Page(title, frame, [Cell(summary, "lead"), *notes, Table("", headers, rows, spare=("tile",))])
+    return Page(title, records, [Cell(summary, "lead"), *notes, Table("", headers, rows, spare=("tile",))])

@@ -28,14 +28,15 @@ class Sweep:
 
     def table(self) -> Table:
         rates, several = self.gflop_s, len(self.ms.columns) > 1
-        headers = [f">{f'{line} ' * several}{unit}" for unit in ("ms", "GFLOP/s") for line in self.ms.columns]
+        lines = [f"{line} " if several else "" for line in self.ms.columns]
+        headers = [f">{line}{unit}" for unit in ("ms", "GFLOP/s") for line in lines]
         rows: list[list[Cell | str]] = []
         for at, point in enumerate(self.ms.index):
             times, doubts = self.ms.iloc[at], self.disturbed.iloc[at].tolist()
             figures = [number(ms, tone="strong" if ms == times.min() else "") for ms in times]
             figures += map(number, rates.iloc[at])
             rows.append([*(Cell(str(size), value=size) for size in point), *map(doubted, figures, doubts + doubts)])
-        caption = f"A time is the sum over these passes: {', '.join(self.passes)}." * (len(self.passes) > 1)
+        caption = f"A time is the sum over these passes: {', '.join(self.passes)}." if len(self.passes) > 1 else ""
         spare = tuple(header[1:] for header in reversed(headers[len(self.ms.columns) :]))
         return Table(self.title, [*(f">{name}" for name in self.names), *headers], rows, caption, spare=spare)
 

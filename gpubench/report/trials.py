@@ -4,8 +4,8 @@ import math
 
 from gpubench.report import cautions
 from gpubench.report.figures import number
+from gpubench.report.outcomes import rated
 from gpubench.report.page import Cell, Page, Table
-from gpubench.report.run import rated
 from gpubench.report.wording import case_names, device_text, status_tone
 from gpubench.results import CaseResult, Run
 from gpubench.results.frames import trials_frame

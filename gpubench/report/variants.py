@@ -24,8 +24,10 @@ def padding_frame(frame: pd.DataFrame) -> pd.DataFrame:
             continue
         first, bucketed = sequences.iloc[0], part[part["variant_of"].isin(sequences["layer"])]
         # Buckets of some layers alone would not be the same work.
-        whole = set(bucketed["variant_of"]) == set(sequences["layer"])
-        for batching, cases in [("padded", sequences), *[("bucketed", bucketed)] * whole]:
+        batchings = {"padded": sequences}
+        if set(bucketed["variant_of"]) == set(sequences["layer"]):
+            batchings["bucketed"] = bucketed
+        for batching, cases in batchings.items():
             cases = cases.fillna({"batch_share": 1.0, "variant_of": cases["layer"]})
             ms = (cases["step_ms"] * cases["batch_share"]).sum(skipna=False) + others["step_ms"].sum(skipna=False)
             inputs = cases[(cases["variant_of"] == first["layer"]) & (cases["pass"] == first["pass"])]

@@ -38,8 +38,9 @@ def content_of(path: Path) -> Content:
         return Content.OTHER
     with suppress(InputError):
         run = read_run(path)
-        timed = Content.RESULT if _has_times(run) else Content.UNTIMED
-        return Content.IMPORTED if run.imported else Content.CHECKS if run.is_verify else timed
+        if run.imported or run.is_verify:
+            return Content.IMPORTED if run.imported else Content.CHECKS
+        return Content.RESULT if _has_times(run) else Content.UNTIMED
     return Content.REPORT if is_sealed(path.read_text("utf-8-sig", "replace")) else Content.OTHER
 
 

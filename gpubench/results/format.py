@@ -1,6 +1,8 @@
 """Format 1 of the result file. Fields are only ever added, with defaults, and unknown ones are passed over."""
 
 import json
+import math
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, cast
 
@@ -25,6 +27,12 @@ Milliseconds = Annotated[float, Meta(ge=0)]
 
 def in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def gravest(exit_codes: Iterable[int]) -> int:
+    """One exit code for several. A failure comes before what could not be done, and with none nothing was done."""
+    codes = set(exit_codes)
+    return 1 if 1 in codes else max(codes, default=3)
 
 
 class Trial(Struct, kw_only=True):
@@ -160,6 +168,12 @@ def case_facts(case: Case) -> dict[str, Any]:
     counts = {"flops": case.flops, "useful_flops": op.useful_flops(case.pass_), "bytes": case.bytes}
     counts |= op.traffic(case.dtype)
     return facts | counts | {"is_product": op.is_product, "tokens": op.tokens, "density": op.density}
+
+
+def left_out_columns(left_out: LeftOut | None) -> dict[str, Any]:
+    shares = (left_out.flops_share, left_out.bytes_share) if left_out else (0.0, 0.0)
+    flops_share = math.nan if left_out and not left_out.is_weighed else shares[0]
+    return {"left_out": str(left_out or ""), "left_out_flops": flops_share, "left_out_bytes": shares[1]}
 
 
 def work_key(op: str, shape: dict[str, Any], pass_: str, dtype: str) -> str:

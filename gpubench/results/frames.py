@@ -11,12 +11,11 @@ import pandas as pd
 
 from gpubench.devices.datasheets import datasheet
 from gpubench.errors import InputError
-from gpubench.results.format import BEST, JOINT, Run
+from gpubench.results.format import BEST, JOINT, Run, left_out_columns
 from gpubench.results.roofline import VENDOR, arithmetic_dtype, roofline
 from gpubench.results.steps import collectives_ms
 from gpubench.results.store import Source
 from gpubench.results.table import Row, read_table, rows_in
-from gpubench.suite.model import LeftOut
 
 COLUMNS = [
     "layer", "op", "pass", "dtype", "batch", "backend", "kernel", "status", "reason", "tile", "tile_source",
@@ -26,7 +25,7 @@ COLUMNS = [
     "repeat", "variant_of", "useful_flops", "inexact", "constant", "sweep", "of_datasheet", "tile_fill", "suite",
     "device", "device_kind", "machine", "run", "started", "complete", "commit", "left_out", "left_out_flops",
     "left_out_bytes", "weight", "usable", "vendor_method", "vendor_usable", "measured_step_ms",
-    "ranks", "message_bytes", "algbw_gb_s", "busbw_gb_s", "collectives_ms",
+    "ranks", "message_bytes", "algbw_gb_s", "busbw_gb_s", "collectives_ms", "step_name",
 ]  # fmt: skip
 
 
@@ -59,12 +58,6 @@ def _against_ceilings(row: Any) -> Row:
     of_datasheet = (row.useful_flops or row.flops) / row.median_ms / 1e6 / peak if peak else math.nan
     limits = {"roofline_ms": least_ms or math.nan, "limit": limit, "of_datasheet": of_datasheet}
     return limits | left_out_columns(run.suite.left_out)
-
-
-def left_out_columns(left_out: LeftOut | None) -> Row:
-    shares = (left_out.flops_share, left_out.bytes_share) if left_out else (0.0, 0.0)
-    flops_share = math.nan if left_out and not left_out.is_weighed else shares[0]
-    return {"left_out": str(left_out or ""), "left_out_flops": flops_share, "left_out_bytes": shares[1]}
 
 
 def _measured_steps(rows: list[Row]) -> list[float]:

@@ -36,8 +36,10 @@ def roofline(case: CaseResult, ceilings: dict[str, float]) -> tuple[float | None
 
 def is_too_low(case: CaseResult, flags: list[str], ms: float, ceilings: dict[str, float]) -> bool:
     """Whether some of the work escaped the clock: it was seen to, or nothing honest is that far above the ceilings."""
-    if "other_stream" in flags or "above_ceiling" not in flags:
-        return "other_stream" in flags
+    if "other_stream" in flags:
+        return True
+    if "above_ceiling" not in flags:
+        return False
     is_warm = bool(case.timing and not case.timing.flush and case.bytes <= _LARGEST_CACHE_BYTES)
     may_be_winograd = case.op == "conv" and (case.backend == VENDOR or bool(case.check and case.check.inexact))
     memory = _FROM_A_CACHE if is_warm else _OVER_A_COPY

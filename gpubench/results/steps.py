@@ -20,6 +20,11 @@ def counted_in(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["honest_ms"].notna()]
 
 
+def is_doubted(ms: pd.Series, is_disturbed: pd.Series, whole_ms: float | None = None) -> bool:
+    """Whether enough of these times are disturbed to doubt their sum, or the whole that they are part of."""
+    return bool(ms[is_disturbed].sum() > DISTURBED_SHARE * (whole_ms or ms.sum()))
+
+
 def collectives_ms(rows: pd.DataFrame) -> float | None:
     """What the collectives among a step's cases add to it, each by its weight. None if any has no time."""
     ms = (rows["honest_ms"] * rows["weight"])[rows["is_collective"]]
@@ -126,6 +131,16 @@ class Total:
     def ms(self) -> float:
         """As it was measured, or else as a sum."""
         return self.measured_ms or self.sum_ms
+
+    @cached_property
+    def disturbing(self) -> pd.DataFrame:
+        """The disturbed cases whose times are in `ms`, if they are enough to doubt it."""
+        added = self.timed[self.timed["is_collective"]] if self.measured_ms else self.timed
+        return added[added["disturbed"] & is_doubted(added["step_ms"], added["disturbed"], self.ms)]
+
+    @property
+    def is_disturbed(self) -> bool:
+        return bool(len(self.disturbing) or (self.measured_ms and self.whole and self.whole["disturbed"]))
 
     @cached_property
     def misfit(self) -> str | None:

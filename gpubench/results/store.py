@@ -57,8 +57,10 @@ def store_judging(run: Run) -> None:
         raise MachineError(f"the gate's further measurements cannot be stored in {path}: {error.strerror}") from None
 
 
-def json_text(content: bytes) -> str:
-    return content.decode(json.detect_encoding(content))
+def json_text(content: bytes) -> str | bytes:
+    """A file in any of JSON's encodings, as msgspec takes it. Plain ASCII is not copied."""
+    encoding = json.detect_encoding(content)
+    return content if encoding == "utf-8" and content.isascii() else content.decode(encoding)
 
 
 class _Outline(msgspec.Struct):
@@ -77,7 +79,7 @@ def decoded(content: bytes, place: object, kind: type[Run] = Run) -> Run:
             raise ValueError(f"not a result file, or cut short: it is not valid JSON ({error})") from None
 
 
-def _why_invalid(text: str, invalid: msgspec.ValidationError) -> str:
+def _why_invalid(text: str | bytes, invalid: msgspec.ValidationError) -> str:
     with suppress(msgspec.DecodeError):
         if (number := msgspec.json.decode(text, type=_Outline, strict=False).format) > FORMAT:
             return f"has format {number}, but this gpubench reads up to {FORMAT}; upgrade it"

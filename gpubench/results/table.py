@@ -22,7 +22,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -59,7 +59,12 @@ _identity = msgspec.msgpack.Encoder(enc_hook=repr).encode
 def step_names(layers: Sequence[str], dtypes: Sequence[str], batches: Sequence[int]) -> Callable[[str, int], str]:
     """From a dtype and a batch to their step's name. Cases are of several steps where a layer has several of either."""
     by_dtype, by_batch = (len(set(zip(layers, values, strict=True))) > len(set(layers)) for values in (dtypes, batches))
-    return lru_cache(lambda dtype, batch: ", ".join([dtype] * by_dtype + [f"batch {batch}"] * by_batch))
+
+    @cache
+    def name(dtype: str, batch: int) -> str:
+        return ", ".join(filter(None, [dtype if by_dtype else "", f"batch {batch}" if by_batch else ""]))
+
+    return name
 
 
 def _counts(cases: Sequence[CaseResult]) -> list[int]:
@@ -73,11 +78,7 @@ def _as_case(step: StepResult, suite: str) -> CaseResult:
     names = "backend", "dtype", "batch", "status", "reason", "timing", "median_ms", "samples_ms", "again", "flags"
     place: Row = {"layer": "whole", "op": STEP, "pass_": STEP, "shape": {"suite": suite, "batch": step.batch}}
     if step.step_name:
-        place |= {
-            "layer": step.step_name,
-            "step_name": step.step_name,
-            "shape": place["shape"] | {"step": step.step_name},
-        }
+        place["layer"] = place["step_name"] = place["shape"]["step"] = step.step_name
     return CaseResult(**place, tile=step.launches or None, repeat=0, **{name: getattr(step, name) for name in names})
 
 
@@ -109,15 +110,21 @@ class _RunRows(NamedTuple):
 class _Reader:
     def __init__(self) -> None:
         self._known: dict[bytes, tuple[int, CaseResult]] = {}
+        # By its place in a run, the last case's fields and kind. Comparing with them is quicker than looking one up.
+        self._last: dict[int, tuple[object, tuple[int, CaseResult]]] = {}
         self.kinds: list[Row] = []
 
-    def _kind_of(self, case: CaseResult) -> tuple[int, CaseResult]:
+    def _kind_of(self, case: CaseResult, place: int) -> tuple[int, CaseResult]:
         """The number of its kind, and the first case that was of it."""
-        identity = _identity((_steady(case), _checked(case.check or _UNCHECKED)))
+        fields = _steady(case), _checked(case.check or _UNCHECKED)
+        if (last := self._last.get(place)) and last[0] == fields:
+            return last[1]
+        identity = _identity(fields)
         if identity not in self._known:
             whole = parsed(case)
             self._known[identity] = len(self.kinds), whole
             self.kinds.append(_kind(whole))
+        self._last[place] = fields, self._known[identity]
         return self._known[identity]
 
     def rows(self, run: Run) -> _RunRows:
@@ -126,8 +133,8 @@ class _Reader:
         cases = [*run.cases, *(_as_case(step, run.suite.name) for step in run.steps)]
         numbers, objects = list[Any](), list[Any]()
         parts: dict[str, dict[tuple[str, str], tuple[str, int]]] = defaultdict(dict)  # each step's work and repeats
-        for case, count in zip(cases, _counts(cases), strict=True):
-            (kind, like), step = self._kind_of(case), case.step_name or step_of(case.dtype, case.batch)
+        for place, (case, count) in enumerate(zip(cases, _counts(cases), strict=True)):
+            (kind, like), step = self._kind_of(case, place), case.step_name or step_of(case.dtype, case.batch)
             if run.steps and self.kinds[kind]["in_step"]:
                 parts[step][case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
             contents = _contents(parts[step].values()) if case.op == STEP else None
@@ -233,8 +240,7 @@ def _judged(table: pd.DataFrame) -> pd.DataFrame:
 
 def rows_in(table: pd.DataFrame) -> list[Row]:
     names = list(table.columns)
-    columns = (table[name].tolist() for name in names)
-    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    return [dict(zip(names, values, strict=True)) for values in table.to_numpy(object).tolist()]
 
 
 def header_of(table: pd.DataFrame) -> Run:

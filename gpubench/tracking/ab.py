@@ -43,7 +43,8 @@ def _obstacle(duel: Duel, is_mixed: bool) -> tuple[str, str] | None:
     base, new = duel.base, duel.new
     if new["status"] in FAILED:
         names_no_tile = bool(new["tile"]) and not new["reason"].startswith("with the tile")
-        return new["status"], f"with the tile {tile_text(new['tile'])}: " * names_no_tile + new["reason"]
+        tile = f"with the tile {tile_text(new['tile'])}: " if names_no_tile else ""
+        return new["status"], tile + new["reason"]
     if new["status"] == "skipped":
         is_too_large = "too_large" in new.get("flags", ())
         found = "unmatched" if is_too_large else "skipped" if base["status"] == "skipped" else "removed"

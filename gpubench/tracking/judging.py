@@ -29,7 +29,8 @@ _CLOCKS_DIFFER = timedelta(minutes=10)  # between machines that share a history
 class Judge:
     def __init__(self, run: Run, folder: Path, threshold: float | None, warn: Say) -> None:
         if run.is_verify or not run.cases:
-            raise InputError(f"{run.path}: it {'is from gpubench verify, and ' * run.is_verify}has no times to judge")
+            origin = "is from gpubench verify, and " if run.is_verify else ""
+            raise InputError(f"{run.path}: it {origin}has no times to judge")
         if not folder.is_dir():
             raise InputError(f"--history: {folder} is not a folder; for a first run, create it empty")
         self._run, self._folder, self._threshold, self._warn = run, folder, threshold, warn

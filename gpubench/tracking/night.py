@@ -14,11 +14,12 @@ from gpubench.analysis.trends import trends
 from gpubench.errors import GpubenchError, InputError, MachineError
 from gpubench.report import Page
 from gpubench.report.history import history_page
-from gpubench.report.page import Cell, CiCase
+from gpubench.report.page import Cell, CiCase, Table
 from gpubench.report.render import save
 from gpubench.report.run import run_page
 from gpubench.results import Run
 from gpubench.results.acceptance import read_acceptances
+from gpubench.results.format import gravest
 from gpubench.results.store import slug, store_judging
 from gpubench.results.table import read_table
 from gpubench.tracking.judging import Judge, Say
@@ -68,8 +69,8 @@ class Night:
                 self._pages.append(_unjudged(name or suite, error))
                 lost.append(Cell(f"{name or suite} was not judged tonight: {error}", "bad"))
         self._write_reports(outcomes, lost)
-        codes = [page.exit_code for page in self._pages] + [MachineError.exit_code] * bool(self._unwritten)
-        return 1 if 1 in codes else max(codes)
+        codes = [page.exit_code for page in self._pages]
+        return gravest([*codes, MachineError.exit_code] if self._unwritten else codes)
 
     def _write_reports(self, outcomes: Mapping[str, Run | GpubenchError], lost: list[Cell]) -> None:
         for report in _VERDICTS:
@@ -86,7 +87,10 @@ class Night:
         """Last night's reports must not stand for tonight, however tonight ends."""
         for path in reports:
             with suppress(OSError):
-                path.unlink() if path.suffix == ".json" else self._write(notice, path.name, force=True)
+                if path.suffix == ".json":
+                    path.unlink()
+                else:
+                    self._write(notice, path.name, force=True)
 
     def _judged(self, name: str, run: Run, plugins: Sequence[Path] | None) -> Page:
         if not run.path or Path(run.path).resolve().parent != self._history.resolve():
@@ -130,8 +134,8 @@ def _said_already(warning: str) -> None:
 
 def _unjudged(name: str, error: GpubenchError) -> Page:
     outcomes = [CiCase(name, "judged", "failure", f"not judged: {error}")]
-    blocks = [Cell(str(error), "bad")]
-    return Page(f"{name} was not judged", pd.DataFrame(), [*blocks], outcomes=outcomes, exit_code=error.exit_code)
+    blocks: list[Table | Cell] = [Cell(str(error), "bad")]
+    return Page(f"{name} was not judged", pd.DataFrame(), blocks, outcomes=outcomes, exit_code=error.exit_code)
 
 
 def _joined(pages: list[Page]) -> Page:

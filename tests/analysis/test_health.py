@@ -221,3 +221,12 @@ def test_github_benchmark_gets_each_cards_times():
     times = {entry["name"]: entry["value"] for entry in json.loads(as_github_benchmark(health_page(runs)))}
     assert len(times) == 2 * len(runs["cuda:0"].cases)
     assert times["cuda:1 time of memory"] == pytest.approx(2 * times["cuda:0 time of memory"])
+
+
+@pytest.mark.parametrize(
+    ("ran", "said"), [((), "was not checked"), (("patterns",), "shows no fault. Its speed is not rated")]
+)
+def test_a_card_whose_rates_were_not_measured_is_not_called_healthy(ran, said):
+    skipped = {"status": "skipped", "reason": "no kernel"}
+    run = examined(changes={case.layer: skipped for case in examined().cases if case.layer not in ran})
+    assert health_page({"cuda:0": run}).blocks[0].text.startswith(f"{H100} {said}")

@@ -62,7 +62,7 @@ def test_a_fleet_survives_a_warm_card_escaped_work_and_a_wrong_step(cli):
     assert "sum to 1.00 ms" in shown and "in common with their kind: runner-7" in shown
     assert "no case" not in shown and "0 cases in common" in fleet(cli, [1], [case(0, 0.5, **WARM)], device="Card B")
     assert "no usable time" in fleet(cli, [case(0, 1.0, **ESCAPED)], [case(0, 1.0, **ESCAPED)])
-    assert "runner-7 (1 failed cases)" in fleet(cli, [1], [1], **steps(0, status="wrong"))
+    assert "runner-7 (1 failed case)" in fleet(cli, [1], [1], **steps(0, status="wrong"))
 
 
 def test_sweeps_densities_and_buckets_heed_flags(cli):
