@@ -91,7 +91,9 @@ def pooled(table: pd.DataFrame) -> pd.DataFrame:
     for name in _POOLED:
         rows.loc[timed.index, name] = times[name]
     # A published time comes with no interval, so only the other side's can be asked to exclude no change.
-    rows.loc[[bool(run.imported) for run in rows["header"]], "uncertainty"] = 0.0
-    step_of = step_names(*(rows.loc[~rows["is_step"], name].tolist() for name in ("layer", "dtype", "batch")))
+    is_published = [bool(run.imported) for run in rows["header"]]
+    rows.loc[is_published, "uncertainty"] = 0.0
+    layers, dtypes, batches = (rows.loc[~rows["is_step"], name].tolist() for name in ("layer", "dtype", "batch"))
+    step_of = step_names(layers, dtypes, batches, any(is_published))
     places = zip(rows["step_name"], rows["dtype"], rows["batch"], strict=True)
     return rows.assign(step=[name or step_of(dtype, batch) for name, dtype, batch in places])

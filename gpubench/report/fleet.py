@@ -213,7 +213,8 @@ def fleet_page(
         has_rates = len(kinds) > 1 and not has_only_collectives
         ranked = charts.ranking("Rate", "TFLOP/s", rates) if has_rates else []
         best = at_their_best(typical[~typical["is_step"]])
-        swept = [*(sweep.chart() for sweep in sweeps_of(best, best["side"])), *curves(typical, "side")]
+        swept = [sweep.chart() for sweep in sweeps_of(best, best["side"])]
+        swept += curves(typical, "side") if has_only_collectives else []
         scatter = {str(kind): own["relative"] - 1 for kind, own in cards.groupby("kind", sort=False) if len(own) > 2}
         return [*ranked, *worth_charts(totals), *serving.speed_curves(answers), *swept, *charts.scatter(scatter)]
 

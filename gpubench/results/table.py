@@ -18,6 +18,7 @@ Besides the fields of a case and of its run, a row has:
     usable          it has a time, which is neither
 """
 
+import itertools
 import json
 import math
 from collections import Counter, defaultdict
@@ -56,9 +57,15 @@ _OBJECTS = ["step", "contents", "conditions", "examination", "again"]
 _identity = msgspec.msgpack.Encoder(enc_hook=repr).encode
 
 
-def step_names(layers: Sequence[str], dtypes: Sequence[str], batches: Sequence[int]) -> Callable[[str, int], str]:
-    """From a dtype and a batch to their step's name. Cases are of several steps where a layer has several of either."""
+def step_names(
+    layers: Sequence[str], dtypes: Sequence[str], batches: Sequence[int], is_published: bool
+) -> Callable[[str, int], str]:
+    """From a dtype and a batch to their step's name. Cases are of several steps where a layer has several of either.
+
+    A published table is no model, so its dtypes are apart whatever its rows are called.
+    """
     by_dtype, by_batch = (len(set(zip(layers, values, strict=True))) > len(set(layers)) for values in (dtypes, batches))
+    by_dtype |= is_published and len(set(dtypes)) > 1
 
     @cache
     def name(dtype: str, batch: int) -> str:
@@ -129,27 +136,54 @@ class _Reader:
 
     def rows(self, run: Run) -> _RunRows:
         """A row for each case, and then for each step."""
-        step_of = step_names(*([*map(attrgetter(name), run.cases)] for name in ("layer", "dtype", "batch")))
+        layers, dtypes, batches = ([*map(attrgetter(name), run.cases)] for name in ("layer", "dtype", "batch"))
+        step_of = step_names(layers, dtypes, batches, bool(run.imported))
         cases = [*run.cases, *(_as_case(step, run.suite.name) for step in run.steps)]
-        numbers, objects = list[Any](), list[Any]()
-        parts: dict[str, dict[tuple[str, str], tuple[str, int]]] = defaultdict(dict)  # each step's work and repeats
-        for place, (case, count) in enumerate(zip(cases, _counts(cases), strict=True)):
-            (kind, like), step = self._kind_of(case, place), case.step_name or step_of(case.dtype, case.batch)
-            if run.steps and self.kinds[kind]["in_step"]:
-                parts[step][case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
-            contents = _contents(parts[step].values()) if case.op == STEP else None
-            ms = (case.median_ms if case.status == "ok" else None) or math.nan
-            too_low = is_too_low(like, case.flags, ms, run.ceilings) if case.flags else False
-            gain, error = case.baseline and case.baseline.gain, case.check and case.check.error
-            spread, uncertainty = scatter(case.samples_ms)
-            again = _again(case.again, like, run) if case.again else ()
-            numbers += kind, ms, spread, uncertainty, len(case.samples_ms), gain, case.energy_j, error, too_low, count
-            objects += step, contents, case.conditions, case.examination, again
+        found = list(map(self._kind_of, cases, itertools.count()))
+        kinds, likes = [kind for kind, _ in found], [like for _, like in found]
+        steps = [case.step_name or step_of(case.dtype, case.batch) for case in cases]
+        times = [(case.median_ms if case.status == "ok" else None) or math.nan for case in cases]
+        scatters = [scatter(case.samples_ms) for case in cases]
+        numbers = {
+            "kind": kinds,
+            "median_ms": times,
+            "spread": [spread for spread, _ in scatters],
+            "uncertainty": [uncertainty for _, uncertainty in scatters],
+            "samples": [len(case.samples_ms) for case in cases],
+            "gain": [case.baseline.gain if case.baseline else math.nan for case in cases],
+            "energy_j": [case.energy_j for case in cases],
+            "error": [case.check.error if case.check else math.nan for case in cases],
+            "too_low": [
+                is_too_low(like, case.flags, ms, run.ceilings) if case.flags else False
+                for case, like, ms in zip(cases, likes, times, strict=True)
+            ],
+            "count": _counts(cases),
+        }
+        objects: dict[str, Sequence[object]] = {
+            "step": steps,
+            "contents": [*[None] * len(run.cases), *self._held_by_steps(run, kinds, steps)],
+            "conditions": [case.conditions for case in cases],
+            "examination": [case.examination for case in cases],
+            "again": [
+                _again(one.again, like, run) if one.again else () for one, like in zip(cases, likes, strict=True)
+            ],
+        }
+        flat = itertools.chain.from_iterable(objects[name] for name in _OBJECTS)
         return _RunRows(
             _facts(run),
-            np.array(numbers, float).reshape(-1, len(_NUMBERS)),
-            np.fromiter(objects, object, len(objects)).reshape(-1, len(_OBJECTS)),
+            np.array([numbers[name] for name in _NUMBERS], float).T,
+            np.fromiter(flat, object).reshape(len(_OBJECTS), len(cases)).T,
         )
+
+    def _held_by_steps(self, run: Run, kinds: list[int], steps: list[str]) -> list[str]:
+        """The contents of each measured step. `kinds` and `steps` are those of the run's rows."""
+        if not run.steps:
+            return []
+        parts: dict[str, dict[tuple[str, str], tuple[str, int]]] = defaultdict(dict)  # each step's work and repeats
+        for case, kind, step in zip(run.cases, kinds, steps, strict=False):
+            if self.kinds[kind]["in_step"]:
+                parts[step][case.layer, case.pass_] = self.kinds[kind]["work"], case.repeat
+        return [_contents(parts[step].values()) for step in steps[len(run.cases) :]]
 
 
 def _again(again: list[Remeasurement], case: CaseResult, run: Run) -> list[tuple[Remeasurement, bool]]:

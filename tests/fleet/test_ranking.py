@@ -88,6 +88,11 @@ def test_a_language_models_steps_are_ranked_apart_in_any_precision_with_their_co
     assert "A million tokens cost 1.44 on NVIDIA A100" in shown and "NVIDIA A100 is in float16" in shown
 
 
+def test_published_times_are_ranked_by_dtype_whatever_their_rows_are_called(cli):
+    cards(*(([1, case(1, ms, dtype="float16")], {"imported": "table.csv"}) for ms in (1, 4)))
+    assert {(row["step"], row["step_ms"]) for row in rows(cli)} == {("float32", 1), ("float16", 1), ("float16", 4)}
+
+
 def test_a_fleets_collectives_get_each_kinds_bandwidth(cli):
     cards((bundled(400), {}), (bundled(100), {}))
     assert "all_reduce 8 268.4 MB 393 99.6" in flat(cli("compare", "f"))
