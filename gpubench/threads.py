@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,6 +28,12 @@ def core_count() -> int:
 def thread_count() -> int:
     """Past this many, NumPy's work waits for memory."""
     return min(core_count(), 16)
+
+
+@cache
+def blas() -> Any:
+    """The controller of NumPy's BLAS threads. Finding the library is slow, so it is done once."""
+    return ThreadpoolController().select(user_api="blas")
 
 
 def spans(total: int, step: int) -> list[slice]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import scipy
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.special import stdtrit
 
 from gpubench.analysis.verdict import WIDEST, Evidence, verdict
 from gpubench.units import counted
@@ -178,7 +178,7 @@ def _deviations(runs: int, cases: int) -> float:
 
     However many cases there are, noise is to make no more than one of them suspect in a night.
     """
-    quantile = -float(stdtrit(_EFFICIENCY * (runs - 1), min(_CHANCE, 1 / cases)))
+    quantile = -float(scipy.special.stdtrit(_EFFICIENCY * (runs - 1), min(_CHANCE, 1 / cases)))
     return quantile * math.sqrt(1 + math.pi / 2 / runs)
 
 

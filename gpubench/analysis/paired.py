@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from scipy.special import stdtrit
+import scipy
 
 from gpubench.analysis.verdict import Evidence, verdict
 
@@ -20,7 +20,7 @@ def paired(ratios: Sequence[float]) -> Evidence:
     kept, margin = logarithms[cut : len(logarithms) - cut], math.inf
     if len(kept) > 1:
         spread = statistics.stdev([*kept[:1] * cut, *kept, *kept[-1:] * cut]) * math.sqrt(len(logarithms)) / len(kept)
-        margin = float(stdtrit(len(kept) - 1, (1 + _CONFIDENCE) / 2)) * spread
+        margin = float(scipy.special.stdtrit(len(kept) - 1, (1 + _CONFIDENCE) / 2)) * spread
     return Evidence(math.exp(statistics.mean(kept)), margin)
 
 

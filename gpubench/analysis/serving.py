@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from gpubench.results.roofline import VENDOR
-from gpubench.results.steps import DISTURBED_SHARE, Total, leading
+from gpubench.results.steps import Total, leading
 from gpubench.results.table import Row
 from gpubench.suite.model import PREFILL, Serving, decoding
 
@@ -18,12 +18,6 @@ def _ms(total: Total | None) -> float:
     if total is None or not (total.is_whole or total.lacks_only_collectives) or total.has_failed:
         return math.nan
     return total.ms
-
-
-def _is_disturbed(total: Total) -> bool:
-    if total.measured_ms and total.whole:
-        return bool(total.whole["disturbed"])
-    return bool(total.timed.loc[total.timed["disturbed"], "step_ms"].sum() > DISTURBED_SHARE * total.sum_ms)
 
 
 def answers(serving: Serving, steps: Sequence[Total], price: float | None = None) -> pd.DataFrame:
@@ -62,7 +56,7 @@ def answers(serving: Serving, steps: Sequence[Total], price: float | None = None
             "gpus": serving.gpus,
             "communication": (LEFT_OUT if is_silent else INCLUDED) if both and serving.gpus > 1 else None,
             "measured": all(total.measured_ms for total in both) if both else None,
-            "usable": not any(map(_is_disturbed, both)) if both else None,
+            "usable": not any(total.is_disturbed for total in both) if both else None,
             "vendor_first_token_ms": vendor_ms[0],
             "vendor_token_ms": vendor_ms[1],
             "left_out": str(left_out or ""),

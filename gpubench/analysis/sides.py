@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+import scipy
 
 from gpubench.results.frames import read_every
 from gpubench.results.store import Source
@@ -76,7 +76,7 @@ def _pooled_times(table: pd.DataFrame) -> pd.DataFrame:
     runs = times["median_ms"].groupby(times["measure"])
     ms, count, deviation = runs.median(), runs.size(), times["median_ms"].map(np.log).groupby(times["measure"]).std()
     # 1.25 turns a mean's standard error into a median's.
-    between_runs = 1.25 * stdtrit(count - 1, 0.975) * deviation / np.sqrt(count)
+    between_runs = 1.25 * scipy.special.stdtrit(count - 1, 0.975) * deviation / np.sqrt(count)
     within = np.maximum(latest["uncertainty"], (runs.max() - runs.min()) / ms)
     uncertainty = between_runs.where(count >= 3, within)
     return latest.assign(median_ms=ms, honest_ms=ms.mask(latest["too_low"]), uncertainty=uncertainty)

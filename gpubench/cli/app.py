@@ -93,7 +93,6 @@ def main() -> None:
     if output.error and not isinstance(output.error, BrokenPipeError):  # a reader that has seen enough is no failure
         print(f"error: cannot write to stdout: {output.error.strerror}", file=sys.stderr)
         code = code or MachineError.exit_code
-    gc.freeze()  # or Python would spend half a second on collecting the libraries' objects as it exits
     sys.exit(code)
 
 

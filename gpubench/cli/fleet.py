@@ -13,7 +13,7 @@ from gpubench.cli.groups import ClusterFlags
 from gpubench.cli.output import emit, say
 from gpubench.errors import InputError, missing_extra
 from gpubench.fleet import Member, Watcher, run_locally
-from gpubench.fleet.member import exit_code, failures_of, runs_of
+from gpubench.fleet.member import Source, exit_code, failures_of, runs_of
 from gpubench.report.comparing import page_of
 from gpubench.report.page import Cell
 from gpubench.report.run import run_page
@@ -58,7 +58,7 @@ class _ConsoleWatcher(Watcher):
             self._line(member, f"failed: {member.error}", "bold red")
 
 
-def run_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags) -> list[Member]:
+def run_fleet(suite: Source, keywords: dict[str, Any], remote: ClusterFlags) -> list[Member]:
     cluster = remote.keywords()
     watcher = _ConsoleWatcher()
     watcher.bars.start()
@@ -73,7 +73,9 @@ def run_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags) -> lis
             watcher.bars.stop()
 
 
-def execute_fleet(suite: str, keywords: dict[str, Any], remote: ClusterFlags, format_: str | None, full: bool) -> None:
+def execute_fleet(
+    suite: Source, keywords: dict[str, Any], remote: ClusterFlags, format_: str | None, full: bool
+) -> None:
     if format_ in ("junit", "github-benchmark"):
         raise InputError(f"--format {format_} is for one device; make it from each result with gpubench report")
     members = run_fleet(suite, keywords, remote)

@@ -71,6 +71,12 @@ class LabelFlags(Group):
 
 
 @dataclass(frozen=True)
+class ResultFlags(Group):
+    out: o.ResultOut = None
+    force: o.Force = False
+
+
+@dataclass(frozen=True)
 class ClusterFlags(Group):
     cluster: o.Cluster = None
     stall: o.Stall = None

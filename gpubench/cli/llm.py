@@ -1,15 +1,25 @@
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from gpubench.cli import options as o
-from gpubench.cli.groups import Group, LabelFlags, SelectionFlags, TileFlags, TimingFlags, keywords_of, with_groups
+from gpubench.cli.groups import (
+    ClusterFlags,
+    Group,
+    LabelFlags,
+    ResultFlags,
+    SelectionFlags,
+    TileFlags,
+    TimingFlags,
+    keywords_of,
+    with_groups,
+)
 from gpubench.errors import InputError
 
 if TYPE_CHECKING:
-    from gpubench.devices import DeviceInfo
-    from gpubench.suite import Suite
+    from gpubench.fleet.member import SuiteMaker
 
 
 @dataclass(frozen=True)
@@ -24,21 +34,21 @@ class ServingFlags(Group):
     price: Annotated[str | None, Option(metavar="AMOUNT", help="What an hour on one GPU costs.")] = None
 
 
-def suite_of_model(model: str, flags: ServingFlags, keywords: dict[str, Any]) -> tuple["Suite", "DeviceInfo"]:
-    """The model's steps for the device. The batches and the dtype are taken out of the keywords, and built in."""
+def suite_maker(model: str, flags: ServingFlags, keywords: dict[str, Any], on_many: bool) -> "SuiteMaker":
+    """Gives the model's steps for a device. The batches and the dtype are taken out of the keywords, and built in."""
     from gpubench.analysis.worth import amount
     from gpubench.llm.question import USUAL_BATCHES, Question, suite_for
-    from gpubench.runner.api import device_for
 
-    if keywords["device"].strip().lower() == "all":
-        raise InputError("--device all: a language model runs on one device, or with --gpus on several together")
+    if on_many and (flags.gpus or 1) > 1:
+        raise InputError(
+            "--gpus runs one model on several devices, and --device all or --cluster one on each: not both"
+        )
     dtype, *more = keywords.pop("dtypes", None) or [None]
     if more:
         raise InputError("--dtype: a language model runs in one; run it again for another, and compare the results")
     given: dict[str, Any] = flags.keywords() | {"price": None if flags.price is None else amount(flags.price)}
     question = Question(model, keywords.pop("batches", None) or USUAL_BATCHES, dtype=dtype, **given)
-    shapes, device = question.shapes(), device_for(keywords)
-    return suite_for(question, shapes, device), device
+    return partial(suite_for, question, question.shapes())
 
 
 @with_groups
@@ -48,35 +58,31 @@ def llm(
     ],
     *,
     serving: ServingFlags,
-    device: o.Device = "auto",
+    device: o.Devices = "auto",
     selection: SelectionFlags,
     tiles: TileFlags,
     timing: TimingFlags,
     step: o.Step = None,
     labels: LabelFlags,
-    out: o.ResultOut = None,
-    force: o.Force = False,
+    saving: ResultFlags,
     format_: o.Format = None,
     full: Annotated[bool, Option("--full", help="Also list every case.")] = False,
+    remote: ClusterFlags,
 ) -> None:
     """Say whether a language model fits, how fast it answers, and what a token costs."""
     from gpubench import runner
+    from gpubench.cli.fleet import execute_fleet
     from gpubench.cli.output import emit
     from gpubench.cli.progress import execute
-    from gpubench.errors import MachineError
     from gpubench.report.run import run_page
     from gpubench.report.serving import misfit_page
+    from gpubench.runner.api import device_for
 
-    keywords = keywords_of(selection, tiles, timing, labels) | {
-        "device": device,
-        "step": step,
-        "out": out,
-        "force": force,
-    }
-    suite, info = suite_of_model(model, serving, keywords)
-    assert suite.serving is not None
-    if not suite.layers:
-        if format_ not in ("junit", "github-benchmark"):
-            emit(misfit_page(suite.serving, info), format_)
-        raise MachineError(suite.serving.misfit)
+    keywords = keywords_of(selection, tiles, timing, labels, saving) | {"device": device, "step": step}
+    make = suite_maker(model, serving, keywords, remote.asks_for_many(device))
+    if remote.asks_for_many(device):
+        execute_fleet(make, keywords, remote, format_, full)
+    suite = make(info := device_for(keywords))
+    if suite.serving and suite.misfit and format_ not in ("junit", "github-benchmark"):
+        emit(misfit_page(suite.serving, info), format_)
     execute(runner.run, suite, keywords, lambda run: run_page(run, full), format_, full=full)

@@ -14,12 +14,11 @@ from gpubench.cli.groups import (
     keywords_of,
     with_groups,
 )
-from gpubench.cli.llm import ServingFlags, suite_of_model
-from gpubench.errors import GpubenchError, InputError, MachineError
+from gpubench.cli.llm import ServingFlags, suite_maker
+from gpubench.errors import GpubenchError, InputError
 
 if TYPE_CHECKING:
     from gpubench.results import Run
-    from gpubench.suite import Suite
 
 
 @with_groups
@@ -47,28 +46,22 @@ def nightly(
     from gpubench.cli.output import emit, say
     from gpubench.cli.progress import showing_progress
     from gpubench.llm.question import names_a_model
+    from gpubench.runner.api import device_for
     from gpubench.tracking.night import Night
 
     keywords = keywords_of(selection, tiles, timing, labels) | {"device": device, "step": step}
 
-    def measure_here(source: "Suite | str", out: Path) -> "dict[str, Run | GpubenchError]":
+    def measure(out: Path) -> "dict[str, Run | GpubenchError]":
+        on_many = remote.asks_for_many(device)
+        make = suite_maker(suite, serving, keywords, on_many) if names_a_model(suite) else None
+        if not make and (given := serving.keywords()):
+            raise InputError(f"--{next(iter(given))} is for a language model: a config.json, or a name that llm takes")
+        if on_many:
+            members = run_fleet(make or suite, keywords | {"out": out}, remote)
+            return {one.name: one.run if one.run and not one.error else GpubenchError(one.error) for one in members}
+        source = make(device_for(keywords)) if make else suite
         with showing_progress(keywords) as progress:
             return {"": runner.run(source, progress=progress, out=out, **keywords)}
-
-    def measure(out: Path) -> "dict[str, Run | GpubenchError]":
-        if names_a_model(suite):
-            if remote.cluster:
-                raise InputError("--cluster: a language model runs on this machine's device")
-            model, _ = suite_of_model(suite, serving, keywords)
-            if model.serving and not model.layers:
-                raise MachineError(model.serving.misfit)
-            return measure_here(model, out)
-        if given := serving.keywords():
-            raise InputError(f"--{next(iter(given))} is for a language model: a config.json, or a name that llm takes")
-        if remote.asks_for_many(device):
-            members = run_fleet(suite, keywords | {"out": out}, remote)
-            return {one.name: one.run if one.run and not one.error else GpubenchError(one.error) for one in members}
-        return measure_here(suite, out)
 
     night = Night(history, reports, o.share(threshold, None), say, lambda page: emit(page, None))
     code = night.run(suite, measure, None if remote.cluster else selection.plugins or (), force)

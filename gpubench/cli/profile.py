@@ -1,5 +1,13 @@
 from gpubench.cli import options as o
-from gpubench.cli.groups import LabelFlags, SelectionFlags, TileFlags, TimingFlags, keywords_of, with_groups
+from gpubench.cli.groups import (
+    LabelFlags,
+    ResultFlags,
+    SelectionFlags,
+    TileFlags,
+    TimingFlags,
+    keywords_of,
+    with_groups,
+)
 from gpubench.errors import InputError
 
 
@@ -12,8 +20,7 @@ def profile(
     tiles: TileFlags,
     timing: TimingFlags,
     labels: LabelFlags,
-    out: o.ResultOut = None,
-    force: o.Force = False,
+    saving: ResultFlags,
     format_: o.Format = None,
     full: o.Full = False,
 ) -> None:
@@ -25,10 +32,5 @@ def profile(
     if format_ in ("junit", "github-benchmark"):
         raise InputError(f"--format {format_} is not for profile; use gpubench run")
     plugins = [part for path in selection.plugins or () for part in ("--plugin", str(path))]
-    keywords = keywords_of(selection, tiles, timing, labels) | {
-        "device": device,
-        "step": False,
-        "out": out,
-        "force": force,
-    }
+    keywords = keywords_of(selection, tiles, timing, labels, saving) | {"device": device, "step": False}
     execute(runner.run, suite, keywords, lambda result: profile_page(result, [suite, *plugins]), format_, full=full)

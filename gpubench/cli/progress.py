@@ -110,7 +110,7 @@ def execute(
     emit(page(result), format_, full=full)
     if result.path:
         say(f"Saved {result.path} after {duration_text(result.seconds or 0)}.")
-    elif saves or keywords["out"]:
+    elif saves or "out" in keywords:
         say("error: the result could not be saved. Free some space and rerun.")
         raise typer.Exit(result.exit_code or 3)
     raise typer.Exit(result.exit_code)

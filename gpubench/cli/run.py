@@ -2,6 +2,7 @@ from gpubench.cli import options as o
 from gpubench.cli.groups import (
     ClusterFlags,
     LabelFlags,
+    ResultFlags,
     SelectionFlags,
     TileFlags,
     TimingFlags,
@@ -21,19 +22,12 @@ def run(
     timing: TimingFlags,
     step: o.Step = None,
     labels: LabelFlags,
-    out: o.ResultOut = None,
-    force: o.Force = False,
+    saving: ResultFlags,
     format_: o.Format = None,
     full: o.Full = False,
     remote: ClusterFlags,
 ) -> None:
     """Tune, check and time a suite; save the result and print it."""
-    keywords = keywords_of(selection, tiles, timing, labels) | {
-        "device": device,
-        "step": step,
-        "out": out,
-        "force": force,
-    }
     from gpubench import runner
     from gpubench.cli.modules import suite_of_module
     from gpubench.cli.progress import execute
@@ -41,6 +35,7 @@ def run(
     from gpubench.report.run import run_page
     from gpubench.results.roofline import VENDOR
 
+    keywords = keywords_of(selection, tiles, timing, labels, saving) | {"device": device, "step": step}
     if remote.asks_for_many(device):
         from gpubench.cli.fleet import execute_fleet
 

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from gpubench.cli import options as o
-from gpubench.cli.groups import SelectionFlags, TileFlags, keywords_of, with_groups
+from gpubench.cli.groups import ResultFlags, SelectionFlags, TileFlags, keywords_of, with_groups
 
 
 @with_groups
@@ -14,8 +14,7 @@ def verify(
     device: o.Device = "auto",
     selection: SelectionFlags,
     tiles: TileFlags,
-    out: o.ResultOut = None,
-    force: o.Force = False,
+    saving: ResultFlags,
     format_: o.Format = None,
     full: o.Full = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Save each case's tensors here as .npz.")] = None,
@@ -30,8 +29,8 @@ def verify(
     """Check a suite's kernels against the CPU references, without timing."""
     from gpubench import runner
     from gpubench.cli.progress import execute
-    from gpubench.report.run import verify_page
+    from gpubench.report.verify import verify_page
 
     checks = {"dump": dump, "all_tiles": all_tiles, "chain": chain, "images": images}
-    keywords = keywords_of(selection, tiles) | checks | {"device": device, "out": out, "force": force}
+    keywords = keywords_of(selection, tiles, saving) | checks | {"device": device}
     execute(runner.verify, suite, keywords, verify_page, format_, saves=False, full=full)

@@ -47,7 +47,9 @@ def _cuda(driver: Driver) -> ModuleType:
     try:
         return import_module("gpubench.devices.cuda")
     except ImportError as error:
-        cause = f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else str(error).strip()
+        # CuPy wraps the loader's error in a page of general advice.
+        unloadable = f"its libraries do not load ({error.__cause__ or error})"
+        cause = f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else unloadable
         raise MachineError(
             f"this machine has an NVIDIA GPU, but {cause}: {install_hint(driver.extra)}. {_OR_CPU}"
         ) from None

@@ -15,11 +15,9 @@ from msgspec.structs import asdict
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, MachineError
 from gpubench.fleet.lineup import Lineup, Start
-from gpubench.fleet.member import Member, State, Watcher, prepared, require_places, save
+from gpubench.fleet.member import Member, Source, State, Watcher, assign, prepared, save
 from gpubench.results import read_run
 from gpubench.results.store import decoded, encoded
-from gpubench.runner.options import Place
-from gpubench.suite import Suite
 from gpubench.units import listing
 from gpubench.version import __version__
 
@@ -165,7 +163,7 @@ def _connect(address: str, tls: dict[str, Path | None]) -> Any:
 
 
 def run_on_cluster(
-    source: Suite | Place,
+    source: Source,
     address: str,
     *,
     watcher: Watcher | None = None,
@@ -176,7 +174,7 @@ def run_on_cluster(
     **options: Any,
 ) -> list[Member]:
     """Takes the keywords of `gpubench.run`, but `out` is a folder. Plugins need the same paths everywhere."""
-    suite, watching = prepared(source, options), watcher or Watcher()
+    make, watching = prepared(source, options), watcher or Watcher()
     out, earlier = options.pop("out", None), options.pop("tiles_from", None)
     force = options.pop("force", False)
     tiles = encoded(read_run(earlier)) if earlier else None
@@ -185,7 +183,7 @@ def run_on_cluster(
     with _connect(address, tls) as client:
         cluster = _Cluster(client, stall)
         members = _members(cluster, options, watching)
-        require_places(members, out, force)
+        assign(members, make, out, force)
         lineup = Lineup(members, options | {"tiles_from": earlier})
         tasks: list[_Task] = []
         running: dict[_Task, tuple[Member, str]] = {}  # each task's member and channel
@@ -194,7 +192,8 @@ def run_on_cluster(
             member, channel = start.member, f"gpubench-{uuid.uuid4().hex}"
             assert member.device is not None
             own_tiles = encoded(start.tiles) if start.tiles else tiles
-            arguments = channel, asdict(member.device), pickle.dumps(suite), start.keywords(options), own_tiles
+            suite = pickle.dumps(member.suite)
+            arguments = channel, asdict(member.device), suite, start.keywords(options), own_tiles
             task = cluster.call(members[member], "measure", *arguments)
             running[task] = member, channel
             tasks.append(task)

@@ -12,24 +12,23 @@ from gpubench.fleet.lineup import Lineup, Start
 from gpubench.fleet.member import (
     Member,
     Relay,
+    Source,
     State,
     Watcher,
+    assign,
     chosen_devices,
     prepared,
-    require_places,
     result_path,
     run_one,
 )
 from gpubench.results import write_run
-from gpubench.runner.options import Place
-from gpubench.suite import Suite
 
 
-def run_locally(source: Suite | Place, *, watcher: Watcher | None = None, **options: Any) -> list[Member]:
+def run_locally(source: Source, *, watcher: Watcher | None = None, **options: Any) -> list[Member]:
     """Takes the keywords of `gpubench.run`, but `out` is a folder."""
-    suite, watching, stopped = prepared(source, options), watcher or Watcher(), threading.Event()
+    make, watching, stopped = prepared(source, options), watcher or Watcher(), threading.Event()
     members = [Member(options.get("machine") or platform.node(), device) for device in chosen_devices(options)]
-    require_places(members, options.get("out"), options.get("force", False))
+    assign(members, make, options.get("out"), options.get("force", False))
     lineup, ended = Lineup(members, options), queue.SimpleQueue[Member]()
 
     def work(start: Start) -> None:
@@ -41,14 +40,14 @@ def run_locally(source: Suite | Place, *, watcher: Watcher | None = None, **opti
             member.state = state
             watching.moved(member)
 
-        assert member.device is not None
+        assert member.device and member.suite
         own = start.keywords(options) | {"out": result_path(member, options.get("out"))}
         try:
             with tempfile.TemporaryDirectory() as folder:
                 if start.tiles:
                     own["tiles_from"] = tiles = Path(folder, "tiles.json")
                     write_run(start.tiles, tiles)
-                member.run, member.error = run_one(suite, member.device, own, Relay(send))
+                member.run, member.error = run_one(member.suite, member.device, own, Relay(send))
         except OSError as error:
             member.error = f"its tiles could not be written to the temporary folder: {error.strerror}"
         if member.run and not (member.run.path or member.error):

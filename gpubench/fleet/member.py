@@ -18,6 +18,9 @@ from gpubench.runner.doctor import find_devices
 from gpubench.runner.options import Options, Place
 from gpubench.suite import Suite, expand, load_suite
 
+SuiteMaker = Callable[[DeviceInfo], Suite]  # for a suite that depends on the device, as a language model's does
+Source = Suite | Place | SuiteMaker
+
 
 class State(NamedTuple):
     done: int = 0
@@ -30,6 +33,7 @@ class State(NamedTuple):
 class Member:
     host: str
     device: DeviceInfo | None  # None for a machine that never said
+    suite: Suite | None = None
     state: State = field(default_factory=State)
     run: Run | None = None
     error: str | None = None
@@ -85,20 +89,25 @@ class Relay(Progress):
         self.run = run
 
 
-def prepared(source: Suite | Place, options: dict[str, Any]) -> Suite:
+def prepared(source: Source, options: dict[str, Any]) -> SuiteMaker:
     """Finds what is wrong with the request once, here, rather than on every machine."""
     on_one: dict[str, Any] = options | {"device": _one(options.get("device", "all"))}
     checked = Options(**on_one)
     load_plugins(checked.plugins)
-    suite = source if isinstance(source, Suite) else load_suite(source)
-    expand(suite, checked.selection)
+    make = source if callable(source) else _same_everywhere(source, checked)
     if checked.tiles_from:
         read_run(checked.tiles_from)
     folder = Path(checked.out or "results")
     if folder.is_file() and folder.suffix != ".json":
         raise InputError(f"--out: {folder} is a file, but each device has a result of its own; give a folder")
     require_room((folder.parent if folder.suffix == ".json" else folder) / f"{uuid.uuid4().hex}.json", Content.RESULT)
-    return suite
+    return make
+
+
+def _same_everywhere(source: Suite | Place, options: Options) -> SuiteMaker:
+    suite = source if isinstance(source, Suite) else load_suite(source)
+    expand(suite, options.selection)
+    return lambda device: suite
 
 
 def _one(device: str) -> str:
@@ -126,11 +135,13 @@ def result_path(member: Member, out: Place | None) -> Path | None:
     return place / f"{name}-{uuid.uuid4().hex[:8]}.json"
 
 
-def require_places(members: Iterable[Member], out: Place | None, force: bool) -> None:
-    """Fails before any device starts if one's result could not be saved."""
+def assign(members: Iterable[Member], make: SuiteMaker, out: Place | None, force: bool) -> None:
+    """Gives each device its suite. It fails before any starts if one's result could not be saved."""
     for member in members:
-        if member.device and (path := result_path(member, out)):
-            require_room(path, Content.RESULT, force)
+        if member.device:
+            member.suite = make(member.device)
+            if path := result_path(member, out):
+                require_room(path, Content.RESULT, force)
 
 
 def run_one(suite: Suite, device: DeviceInfo, options: dict[str, Any], relay: Relay) -> tuple[Run | None, str | None]:
@@ -157,4 +168,9 @@ def save(member: Member, out: Place | None, force: bool) -> None:
 
 
 def exit_code(members: Iterable[Member]) -> int:
-    return gravest(1 if member.error or not member.run else member.run.exit_code for member in members)
+    def own(member: Member) -> int:
+        if member.suite and member.suite.misfit:
+            return MachineError.exit_code
+        return 1 if member.error or not member.run else member.run.exit_code
+
+    return gravest(map(own, members))

@@ -27,7 +27,7 @@ def what_would_fit(shapes: Shapes, dtype: str, weights: str | None, gpus: int, b
 
     needed = {format_: fewest_gpus(format_) for format_ in (weights, *_NARROWER)}
     smaller = largest_batch(deploy(shapes, dtype, weights, gpus), device)
-    ways = [f"--batch {smaller}"] * (smaller > 0) + [f"--gpus {needed[weights]}"] * bool(needed[weights])
+    ways = [f"{option} {value}" for option, value in (("--batch", smaller), ("--gpus", needed[weights])) if value]
     ways += [f"--weights {format_}" for format_ in _NARROWER if needed[format_] == gpus][:1]
     if (narrowest := needed[_NARROWER[-1]]) and gpus < narrowest != needed[weights]:
         ways.append(f"--gpus {narrowest} --weights {_NARROWER[-1]}")

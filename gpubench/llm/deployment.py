@@ -157,7 +157,8 @@ def _on_one_of(shapes: Shapes, chosen: _Format, gpus: int) -> _Steps:
         try:
             return replace(part, op=stored_as(part.op, chosen.weights, chosen.group))
         except ValueError as error:
-            raise ValueError(f"{part.name}{f' on one of {gpus} devices' * (gpus > 1)}: {error}") from None
+            where = f"{part.name} on one of {gpus} devices" if gpus > 1 else part.name
+            raise ValueError(f"{where}: {error}") from None
 
     steps = shard(shapes.prefill, gpus, shapes.prompt), shard(shapes.decode, gpus, 1)
     return _Steps(*([*map(stored, parts)] for parts in steps))
@@ -180,4 +181,4 @@ def _cache_bytes(parts: list[Part], tokens: int, itemsize: int) -> int:
 def _repeats(parts: list[Part]) -> list[str]:
     """A note, if the model has products with no known way to divide them."""
     count = sum(part.repeat for part in parts if part.name == "dense")
-    return [f"{count} of the model's dense layers are not divided, so every device repeats them."] * (count > 0)
+    return [f"{count} of the model's dense layers are not divided, so every device repeats them."] if count else []

@@ -84,7 +84,8 @@ def suite_for(question: Question, shapes: Shapes, device: DeviceInfo) -> Suite:
     largest = largest_batch(deployment, device)
     fitting = [batch for batch in batches if batch <= largest]
     steps = [(decoding(batch), f"decode{batch}", deployment.decode(batch)) for batch in fitting]
-    steps[:0] = [(PREFILL, PREFILL, deployment.prefill())] if steps else []
+    if steps:
+        steps.insert(0, (PREFILL, PREFILL, deployment.prefill()))
     serving = Serving(
         model=shapes.name,
         dtype=dtype,
@@ -102,7 +103,7 @@ def suite_for(question: Question, shapes: Shapes, device: DeviceInfo) -> Suite:
         notes=[*notes, *shapes.notes, *deployment.notes],
     )
     return Suite(
-        "-".join(filter(None, [shapes.name, deployment.weights, f"on-{question.gpus}" * (question.gpus > 1)])),
+        "-".join(filter(None, [shapes.name, deployment.weights, f"on-{question.gpus}" if question.gpus > 1 else ""])),
         question.model,
         tuple(layer for step in steps for layer in _layers(*step)),
         is_model=True,

@@ -1,27 +1,20 @@
 """Runs an op's reference along an independent axis, in chunks of bounded memory, on all cores."""
 
 import math
-from functools import cache
 from threading import Lock
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from gpubench.errors import InputError
 from gpubench.measure.noise import is_kept_as_stored
 from gpubench.measure.repeats import periods
 from gpubench.ops import Arrays, Case, Op, Tensor, is_built_in
 from gpubench.ops.op import Split
-from gpubench.threads import spans, thread_count, thread_map
+from gpubench.threads import blas, spans, thread_count, thread_map
 
 _CHUNK, _LARGEST_CHUNK = 1 << 19, 1 << 23  # elements of the tensors that are split
 _LEAST_RUN = 64  # rows of a chunk, where they are a tensor's last axis and fewer would waste cache lines
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
 
 
 def host_bytes(case: Case) -> int:
@@ -115,7 +108,7 @@ def evaluate(case: Case, inputs: Arrays, precision: type[np.floating], with_magn
                     total[name][along(name)] = found[name]
 
     # BLAS's own threads would spin for 0.1 s afterwards, and slow whatever is timed next on a CPU.
-    with _blas().limit(limits=1):
+    with blas().limit(limits=1):
         if not axes:
             return computed(op, {})
         thread_map(work, chunks)

@@ -127,8 +127,9 @@ def _closing(table: pd.DataFrame) -> list[Cell]:
 
 def _serving_page(run: Run, asked: Serving, table: pd.DataFrame, full: bool) -> Page:
     frame, steps, failures = table[~table["is_step"]], totals(table), failures_text(table)
-    found = answers(asked, steps)
-    lead = Cell(f"{failures} {serving.answer_text(asked, run.device, found)}".strip(), "bad" if failures else "lead")
+    found, is_selection = answers(asked, steps), bool(run.settings.get("layers"))
+    answer, full = serving.answer_text(asked, run.device, found, is_selection), full or is_selection
+    lead = Cell(f"{failures} {answer}".strip(), "bad" if failures else "lead")
     blocks = [lead, *cautions.preamble(run), *serving.batches(asked, run.device, found), *left_out_notes([run])]
     blocks += [*serving.where_time_goes(steps), *serving.notes(asked)]
     is_plain = not full and (table.loc[table["is_step"], "status"] == "ok").all()
@@ -146,7 +147,7 @@ def _serving_page(run: Run, asked: Serving, table: pd.DataFrame, full: bool) -> 
 
 
 def run_page(run: Run, full: bool = False) -> Page:
-    """A language model's page lists its cases only if `full`."""
+    """A language model's page lists its cases only if `full`, or if --layer chose them."""
     if run.is_verify:
         return verify_page(run)
     table = rated(run)

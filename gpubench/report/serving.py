@@ -7,10 +7,10 @@ import pandas as pd
 from gpubench.analysis.serving import LEFT_OUT, answers, shares_of_time
 from gpubench.devices import DeviceInfo
 from gpubench.report import charts
-from gpubench.report.figures import is_missing, number, percent
+from gpubench.report.figures import doubted, is_missing, number, percent
 from gpubench.report.page import Cell, Chart, Page, Table, first_rows_first
 from gpubench.report.wording import time_text
-from gpubench.results.steps import Total, totals
+from gpubench.results.steps import Total, is_doubted, leading, totals
 from gpubench.results.table import Row, header_of, rows_in
 from gpubench.suite.model import USABLE_MEMORY, Serving
 from gpubench.units import counted, figure_text, size_text
@@ -26,7 +26,7 @@ _MOST_LAYERS = 10
 
 def _where(serving: Serving, device: DeviceInfo) -> str:
     if device.kind == "cpu":
-        return f"{serving.gpus} CPUs, {device.name}" if serving.gpus > 1 else f"a CPU, {device.name}"
+        return f"{serving.gpus} CPU processes, {device.name}" if serving.gpus > 1 else f"a CPU, {device.name}"
     return f"{serving.gpus} x {device.name}" if serving.gpus > 1 else f"one {device.name}"
 
 
@@ -44,15 +44,20 @@ def _best(frame: pd.DataFrame) -> Row | None:
 
 
 def _doubts(row: Row) -> str:
-    words = ["communication is left out"] * (row["communication"] == LEFT_OUT)
-    words += ["from sums of cases"] * (not row["measured"]) + ["shared or noisy"] * (not row["usable"])
-    words += ["without some of the model's products"] * is_missing(row["tokens_per_s"])
+    doubts = {
+        "communication is left out": row["communication"] == LEFT_OUT,
+        "from sums of cases": not row["measured"],
+        "shared or noisy": not row["usable"],
+        "without some of the model's products": is_missing(row["tokens_per_s"]),
+    }
+    words = [text for text, applies in doubts.items() if applies]
     return f" ({'; '.join(words)})" if words else ""
 
 
-def answer_text(serving: Serving, device: DeviceInfo, frame: pd.DataFrame) -> str:
+def answer_text(serving: Serving, device: DeviceInfo, frame: pd.DataFrame, is_selection: bool) -> str:
     if (row := _best(frame)) is None:
-        return f"{_opening(serving, device)} There are no times, since no step has a usable one for every case."
+        cause = "--layer left some of its layers out" if is_selection else "some of its layers have no usable one"
+        return f"{_opening(serving, device)} There are no times for a whole answer, since {cause}."
     text = f"At batch {row['batch']}, the first token comes after {time_text(row['first_token_ms'])}"
     text += f" and each next one after {time_text(row['token_ms'])}"
     text += "" if is_missing(row["tokens_per_s"]) else f": {figure_text(row['tokens_per_s'])} tokens/s"
@@ -61,17 +66,17 @@ def answer_text(serving: Serving, device: DeviceInfo, frame: pd.DataFrame) -> st
 
 
 def _figures(row: Row, names: Sequence[str]) -> list[Cell]:
-    marks = _SILENT * (row["communication"] == LEFT_OUT) + "?" * (row["usable"] is False)
+    marks = (_SILENT if row["communication"] == LEFT_OUT else "") + ("?" if row["usable"] is False else "")
     cells = (number(row[name], tone="strong" if name == "tokens_per_s" else "") for name in names)
     return [cell._replace(text=cell.text + marks) if cell.text else cell for cell in cells]
 
 
 def _marks(frame: pd.DataFrame) -> list[Cell]:
-    silent = f"{_SILENT} Communication is left out: this is one GPU's share, and its collectives have no time here."
-    summed = "Not every step was measured as one launch, so some times are sums of cases."
-    lines = [silent] * bool((frame["communication"] == LEFT_OUT).any()) + [summed] * bool(
-        frame["measured"].eq(False).any()
-    )
+    lines = []
+    if (frame["communication"] == LEFT_OUT).any():
+        lines.append(f"{_SILENT} Communication is left out: this is one GPU's share, and its collectives have no time.")
+    if frame["measured"].eq(False).any():
+        lines.append("Not every step was measured as one launch, so some times are sums of cases.")
     return [Cell(line, "warn") for line in lines]
 
 
@@ -106,11 +111,16 @@ def batches(serving: Serving, device: DeviceInfo, frame: pd.DataFrame) -> list[T
 
 
 def where_time_goes(steps: Sequence[Total]) -> list[Table]:
-    shares = shares_of_time(steps)
-    rows: list[list[Cell | str]] = [[str(name), *map(percent, row)] for name, row in shares.iterrows()]
+    if (shares := shares_of_time(steps)).empty:
+        return []
+    in_doubt = {one.step: is_doubted(one.timed["step_ms"], one.timed["disturbed"]) for one in leading(steps)}
+    rows: list[list[Cell | str]] = [
+        [str(name), *(doubted(percent(share), in_doubt[str(step)]) for step, share in row.items())]
+        for name, row in shares.iterrows()
+    ]
     headers = ["layer", *(f">{str(step).removeprefix('decode at ')}" for step in shares)]
     caption = "Shares of the sum of a step's cases. Each batch's step adds one token."
-    return [Table("where the time goes", headers, rows, caption, first_rows_first(rows), _MOST_LAYERS)] * bool(rows)
+    return [Table("where the time goes", headers, rows, caption, first_rows_first(rows), _MOST_LAYERS)]
 
 
 def notes(serving: Serving) -> list[Cell]:
@@ -118,10 +128,12 @@ def notes(serving: Serving) -> list[Cell]:
 
 
 def speed_curves(frames: Mapping[str, pd.DataFrame]) -> list[Chart]:
-    timed = {name: frame.dropna(subset="tokens_per_s") for name, frame in frames.items()}
-    silent = " (communication left out)"
-    named = {name + silent * bool((frame["communication"] == LEFT_OUT).any()): frame for name, frame in timed.items()}
-    return charts.users_against_total({name: frame for name, frame in named.items() if len(frame)})
+    curves = {}
+    for name, frame in frames.items():
+        if len(timed := frame.dropna(subset="tokens_per_s")):
+            is_silent = (timed["communication"] == LEFT_OUT).any()
+            curves[f"{name} (communication left out)" if is_silent else name] = timed
+    return charts.users_against_total(curves)
 
 
 def misfit_page(serving: Serving, device: DeviceInfo) -> Page:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpubench.devices import DeviceInfo
-from gpubench.errors import InputError
+from gpubench.errors import InputError, MachineError
 from gpubench.files import trim_cache
 from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
@@ -15,7 +15,7 @@ from gpubench.runner.context import Context
 from gpubench.runner.coverage import covering
 from gpubench.runner.earlier import EarlierTiles
 from gpubench.runner.images import load_images
-from gpubench.runner.jobs import falls_back, jobs_of, opening_of
+from gpubench.runner.jobs import falls_back, idle_plugin_kernels, jobs_of, opening_of
 from gpubench.runner.options import Options, Place
 from gpubench.runner.progress import Progress
 from gpubench.runner.recorder import Recorder
@@ -62,6 +62,8 @@ def _once(warn: Callable[[str], None]) -> Callable[[str], None]:
 def _execute(source: Suite | Place, options: Options, progress: Progress, timed: bool) -> Run:
     load_plugins(options.plugins)
     suite = source if isinstance(source, Suite) else load_suite(source)
+    if suite.misfit:
+        raise MachineError(suite.misfit)
     entries, warn = expand(suite, options.selection), _once(progress.warn)
     if doubt := batch_doubt(suite, options.selection):
         warn(f"{doubt}.")
@@ -80,6 +82,8 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
         hello = worker.hello()
         jobs = covering(jobs_of(entries, hello, options), worker, options, warn)
         hello, effort = hello.using({job.backend for _, job in jobs}), options.effort(hello.device.kind, suite.trials)
+        if options.plugins and not options.kernels and (idle := idle_plugin_kernels(jobs, hello)):
+            warn(idle)
         for dtype in {entry.case.dtype for entry in entries if falls_back(entry, hello.device)}:
             warn(f"This device has no kernels in {dtype}, so the suite runs in {suite.fallback_dtype}.")
         for path in dump_paths(jobs, options.checking.dump).values():

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpubench.backends.registry import backends
+from gpubench.backends.registry import PLUGIN_KERNELS, backends
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, suggest
 from gpubench.ops import Case
 from gpubench.results.roofline import VENDOR
 from gpubench.runner.options import Options
 from gpubench.suite import Entry
+from gpubench.units import listing
 from gpubench.worker import Job
 from gpubench.worker.replies import Hello
 from gpubench.worker.requests import OWN_BACKENDS, Open
@@ -93,3 +94,12 @@ def jobs_of(entries: list[Entry], hello: Hello, options: Options) -> list[tuple[
     if not jobs:
         raise InputError(f"--kernel: none of the selected cases has a kernel called {' or '.join(options.kernels)}")
     return jobs
+
+
+def idle_plugin_kernels(jobs: list[tuple[Entry, Job]], hello: Hello) -> str | None:
+    """A warning, if plugins have kernels and the run has none of them. A table of good times would hide that."""
+    added = {(name, backend, op) for (backend, op, _), names in PLUGIN_KERNELS.items() for name in names}
+    if not added or any((job.kernel, job.backend, job.case.op.name) in added for _, job in jobs):
+        return None
+    kernels = listing([f"{name} is for {op} on {backend}" for name, backend, op in sorted(added)])
+    return f"--plugin: none of its kernels runs here, on {listing(hello.backends)} and the selected cases: {kernels}."

@@ -129,6 +129,11 @@ class Suite:
         return self.counted_parameters or own + sum(one.parameters for one in self.omissions)
 
     @property
+    def misfit(self) -> str | None:
+        """Why it has no layers, if it is of a language model that does not fit."""
+        return self.serving.misfit if self.serving and not self.layers else None
+
+    @property
     def left_out(self) -> LeftOut | None:
         if not self.omissions:
             return None

@@ -1,13 +1,11 @@
 """Chooses the next candidates from a model of those measured so far."""
 
 from collections.abc import Mapping
-from functools import cache
-from typing import Any
 
 import numpy as np
 import scipy  # which loads scipy.special only when it is used
-from threadpoolctl import ThreadpoolController
 
+from gpubench.threads import blas
 from gpubench.tuning.encoding import Encoding
 from gpubench.tuning.process import GaussianProcess
 
@@ -21,11 +19,6 @@ _MOST_MODELLED = 150  # trials in the model, which keeps a long search's cost a 
 _STEPS_A_TRIAL, _MOST_STEPS = 3, 40  # of learning the weights
 _LEAST_CHANCE = 0.02  # of running, that a candidate keeps however many of its neighbours have failed
 _PRIOR_WEIGHTS = {"size": 0.5, "identity": 0.04, "alignment": 0.1, "product": 0.1, "cost": 0.5}
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
 
 
 class Surrogate:
@@ -48,7 +41,7 @@ class Surrogate:
         free[[*self._tried, *taken]] = False
         count = min(count, int(free.sum()))
         has_model = len(self._times) >= _OPENING_TRIALS and np.isfinite(self._times).sum() >= 2
-        with _blas().limit(limits=1):  # the matrices are small, and idle threads would spin into the next timing
+        with blas().limit(limits=1):  # the matrices are small, and idle threads would spin into the next timing
             fit = self._fit() if has_model and count else None
             for _ in range(count):
                 pending.append(self._by_model(*fit, free, pending) if fit else self._opening(free, pending))

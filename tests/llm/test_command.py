@@ -174,3 +174,29 @@ def test_a_config_is_measured_on_the_cpu_and_joins_a_history(cli):
     assert [step.median_ms for step in run.steps] == [row["first_token_ms"], row["token_ms"]]
     assert {one.status for one in run.cases} == {"ok"} and row["measured"]
     assert "only in float32" in text(cli, "report", file)
+
+
+SHORT = "qwen3-0.6b", "--batch", 1, "--prompt", 4, "--generate", 2, "--no-tune", "--no-step", "--samples", 2
+
+
+def test_every_device_gets_the_models_suite_and_chosen_layers_are_listed(cli):
+    said = text(cli, "llm", *SHORT, "--layer", "decode1.q_norm", "--device", "all", "--backend", "cpu", "--out", "each")
+    (file,) = Path("each").iterdir()
+    assert [one.layer for one in read_run(file).cases] == ["decode1.q_norm"]
+    assert "since --layer left some of its layers out" in said and "cases on cpu" in said
+
+
+def test_a_fleet_in_which_the_model_does_not_fit_exits_3_and_one_is_never_sharded(cli):
+    many = "--device", "all", "--backend", "cpu"
+    assert "does not fit at batch 1" in cli("llm", "deepseek-v3", "--weights", "none", *many, code=3).stderr
+    assert "not both" in cli("llm", "qwen3-0.6b", "--gpus", 2, *many, code=2).stderr
+
+
+@pytest.mark.parametrize("kind", ["all_reduce", "qkv"])
+def test_a_shared_case_marks_the_shares_and_a_shared_collective_the_step_too(cli, kind):
+    run = read_run(result("r.json", [20, 5], collective_ms=1.0, batches=[8], gpus=2))
+    for one in (one for one in run.cases if one.layer.endswith(kind)):
+        one.flags, one.median_ms = ["shared"], 5.0
+    write_run(run, Path("r.json"))
+    assert rows(cli, "report", "r.json")[0]["usable"] == (kind == "qkv")
+    assert "%?" in text(cli, "report", "r.json")

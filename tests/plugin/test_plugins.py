@@ -139,3 +139,9 @@ def test_a_kernel_gets_its_buffers_in_the_order_of_axes_that_it_asks_for(cli):
     ] * 2
     Path("p.py").write_text(HEAD + LAYOUTS.replace('"row", ', '"height", '))
     assert "x has batch, channel, row, column" in cli("verify", layer, *options, code=2).stderr
+
+
+def test_a_plugin_with_no_kernel_in_the_run_is_named(cli):
+    plugin = ROOT / "examples" / "cpu_matmul.py"
+    done = cli("verify", "smoke", "--layer", "avg", "--pass", "forward", "--device", "cpu", "--plugin", plugin)
+    assert "none of its kernels runs here" in done.stderr and "by_rows is for matmul on cpu" in done.stderr
