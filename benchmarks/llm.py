@@ -21,7 +21,7 @@ from gpubench.devices.memory import keep_freed_memory
 from gpubench.results import Run, read_run
 from gpubench.results.steps import leading, totals
 from gpubench.results.table import read_table
-from gpubench.suite.model import decoding
+from gpubench.suite.serving import decoding
 from scripts.bundle_models import MODELS
 
 _MODEL, _PROMPT, _GENERATE, _BATCHES = "qwen3-0.6b", 1024, 256, (1, 8)

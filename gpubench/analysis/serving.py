@@ -8,7 +8,7 @@ import pandas as pd
 from gpubench.results.roofline import VENDOR
 from gpubench.results.steps import Total, leading
 from gpubench.results.table import Row
-from gpubench.suite.model import PREFILL, Serving, decoding
+from gpubench.suite.serving import PREFILL, Serving, decoding
 
 INCLUDED, LEFT_OUT = "included", "left out"  # of the communication between several GPUs
 

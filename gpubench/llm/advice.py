@@ -6,7 +6,7 @@ from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError
 from gpubench.llm.deployment import Deployment, deploy, gpu_counts
 from gpubench.llm.shapes import Shapes
-from gpubench.suite.model import USABLE_MEMORY
+from gpubench.suite.serving import USABLE_MEMORY
 
 _NARROWER = "int8", "int4"  # which every GPU with a Triton kernel can run
 

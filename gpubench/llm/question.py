@@ -11,8 +11,9 @@ from gpubench.llm.deployment import Work, deploy
 from gpubench.llm.shapes import Shapes, bundled_models, load_shapes
 from gpubench.ops import PRECISIONS
 from gpubench.suite import Suite
-from gpubench.suite.model import PREFILL, Layer, Serving, decoding
+from gpubench.suite.model import Layer
 from gpubench.suite.names import dtype_name
+from gpubench.suite.serving import PREFILL, Serving, decoding
 
 USUAL_BATCHES = 1, 8, 32
 _MOST = 2**24  # of sequences, tokens or devices

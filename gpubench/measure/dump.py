@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gpubench.files import seal_zip, write_atomically
+from gpubench.files import write_atomically
 from gpubench.measure.data import forward_outputs, seeded
 from gpubench.ops import Arrays, Case
+from gpubench.zip_seal import seal_zip
 
 
 def write_dump(path: Path, case: Case, inputs: Arrays, outputs: Arrays) -> None:

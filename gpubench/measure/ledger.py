@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpubench.files import cache_dir, logged_lines, write_atomically
+from gpubench.cache import cache_dir, logged_lines
+from gpubench.files import write_atomically
 
 # In a case's file. A kernel that adds atomically gives other bytes every night, which are never of use again.
 _MOST_ENTRIES = 32

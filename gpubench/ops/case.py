@@ -13,8 +13,8 @@ from gpubench.ops.precision import PRECISIONS, Precision
 SCALE = Tensor((1,), "matrix", always_float32=True)
 
 
-@lru_cache(maxsize=16)  # an op's passes follow each other
-def _tensors(op: Op) -> dict[str, Tensor]:
+@lru_cache(maxsize=10_000)  # a suite's layers, which are all checked before any is counted
+def tensors_of(op: Op) -> dict[str, Tensor]:
     return op.tensors()
 
 
@@ -33,12 +33,12 @@ class Case:
 
     @property
     def inputs(self) -> dict[str, Tensor]:
-        tensors = _tensors(self.op)
+        tensors = tensors_of(self.op)
         return {name: tensors[name] for name in self.op.reads(self.pass_)} | dict.fromkeys(self.scales.values(), SCALE)
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        tensors = _tensors(self.op)
+        tensors = tensors_of(self.op)
         return {name: tensors[name] for name in self.op.writes(self.pass_)}
 
     @property

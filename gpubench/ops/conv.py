@@ -150,7 +150,7 @@ def _as_matrices(windows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(windows).reshape(len(windows), -1, math.prod(windows.shape[4:]))
 
 
-@lru_cache(maxsize=16)  # every count asks for it
+@lru_cache(maxsize=10_000)  # every count asks for it
 def _output(op: Conv) -> Image:
     down, across = op.slides
     return Image(channels=op.filters, height=down.outputs, width=across.outputs)

@@ -164,7 +164,7 @@ class Op(Fields, ABC):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return self.output.shape if self.output else self.tensors()[self.ports.output].shape
+        return output.shape if (output := self.output) else self.tensors()[self.ports.output].shape
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -46,17 +47,17 @@ class Weighted(Op):
     def tensors(self) -> dict[str, Tensor]:
         x, y = self.activations()
         bias_axis, limit = self.output_axes[1], math.prod(self.weight_shape[1:]) ** -0.5
-        w = Tensor(self.weight_shape, "weight", axes=self.weight_axes)
-        b = Tensor((y.shape[y.axes.index(bias_axis)],), "bias", axes=(bias_axis,))
+        w = partial(Tensor, self.weight_shape, "weight", axes=self.weight_axes)
+        b = partial(Tensor, (y.shape[y.axes.index(bias_axis)],), "bias", axes=(bias_axis,))
         return {
             "x": x,
-            "w": replace(w, limit=limit),
-            "b": replace(b, limit=0.25),
+            "w": w(limit=limit),
+            "b": b(limit=0.25),
             "y": replace(y, source="rectified"),
             "dy": y,
             "dx": x,
-            "dw": replace(w, always_float32=True),
-            "db": replace(b, always_float32=True),
+            "dw": w(always_float32=True),
+            "db": b(always_float32=True),
         }
 
     def activations(self) -> tuple[Tensor, Tensor]:

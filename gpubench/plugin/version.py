@@ -15,7 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpubench.files import PACKAGE, cache_dir
+from gpubench.cache import cache_dir
+from gpubench.files import PACKAGE
 
 # Where compiled code may be kept under a name that says nothing of its source.
 _PRIVATE = ("TMPDIR", "XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR")

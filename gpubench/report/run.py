@@ -26,7 +26,7 @@ from gpubench.results.frames import published
 from gpubench.results.roofline import VENDOR
 from gpubench.results.steps import Total, leading, totals
 from gpubench.results.table import Row, rows_in
-from gpubench.suite.model import Serving
+from gpubench.suite.serving import Serving
 from gpubench.units import figure_text, rate_text, tile_text
 
 _MOST_LANDSCAPES = 24

@@ -12,7 +12,7 @@ from gpubench.report.page import Cell, Chart, Page, Table, first_rows_first
 from gpubench.report.wording import time_text
 from gpubench.results.steps import Total, is_doubted, leading, totals
 from gpubench.results.table import Row, header_of, rows_in
-from gpubench.suite.model import USABLE_MEMORY, Serving
+from gpubench.suite.serving import USABLE_MEMORY, Serving
 from gpubench.units import counted, figure_text, size_text
 
 _KERNEL_TIMES = (

@@ -6,10 +6,10 @@ from enum import Enum
 from pathlib import Path
 
 from gpubench.errors import InputError
-from gpubench.files import is_sealed_zip
 from gpubench.results.format import Run
 from gpubench.results.seal import is_sealed
 from gpubench.results.store import read_run
+from gpubench.zip_seal import is_sealed_zip
 
 REPORT_FORMATS = {".csv": "csv", ".json": "json", ".md": "markdown", ".html": "html", ".htm": "html", ".xml": "junit"}
 _MOST_BYTES = 2**30  # no result or report is larger, and a model's weights must not be read to learn that

@@ -11,7 +11,8 @@ from msgspec import Meta, Struct, field
 from gpubench.devices import DeviceInfo
 from gpubench.devices.conditions import CardState, Conditions
 from gpubench.ops import Case
-from gpubench.suite.model import LeftOut, Serving
+from gpubench.suite.model import LeftOut
+from gpubench.suite.serving import Serving
 
 FORMAT = 1
 FAILED = ("wrong", "crashed", "timeout")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpubench.cache import trim_cache
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, MachineError
-from gpubench.files import trim_cache
 from gpubench.plugin import load_plugins
 from gpubench.results import Run, read_run
 from gpubench.results.destination import Content, require_room
@@ -23,7 +23,7 @@ from gpubench.runner.steps import time_module, time_steps
 from gpubench.runner.timed import TimedRun
 from gpubench.suite import Suite, expand, load_suite
 from gpubench.suite.order import chains_of
-from gpubench.suite.selection import batch_doubt
+from gpubench.suite.selection import doubts
 from gpubench.threads import core_count
 from gpubench.tuning.effort import Effort
 from gpubench.worker import Supervisor
@@ -65,8 +65,8 @@ def _execute(source: Suite | Place, options: Options, progress: Progress, timed:
     if suite.misfit:
         raise MachineError(suite.misfit)
     entries, warn = expand(suite, options.selection), _once(progress.warn)
-    if doubt := batch_doubt(suite, options.selection):
-        warn(f"{doubt}.")
+    for doubt in doubts(suite, options.selection):
+        warn(doubt)
     if (timed and options.chains) or (not timed and options.step):
         raise InputError("chain and images are options of verify, and step is one of run")
     if options.step and not any(entry.weight for entry in entries):

@@ -7,7 +7,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpubench.backends.registry import ceilings_packages
-from gpubench.files import PACKAGE, append_line, cache_dir, digest, logged_lines
+from gpubench.cache import append_line, cache_dir, logged_lines
+from gpubench.files import PACKAGE, digest
 from gpubench.results import CaseResult
 from gpubench.results.roofline import least_times
 from gpubench.runner.context import Context

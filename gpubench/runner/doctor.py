@@ -4,11 +4,11 @@ import tempfile
 from typing import Literal, NamedTuple
 
 from gpubench.backends.registry import backends
+from gpubench.cache import cache_dir
 from gpubench.devices import DeviceInfo, parse_device
 from gpubench.devices.driver import query_driver
 from gpubench.devices.toolchain import conflicts, installed
 from gpubench.errors import MachineError, install_hint
-from gpubench.files import cache_dir
 from gpubench.ops import Case, Matmul
 from gpubench.worker import Failed, Job, Skipped, Supervisor, WorkerFailure
 from gpubench.worker.requests import Confirm, ListDevices, MakePlan, Open, Sampling

@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpubench.cache import trim_cache
 from gpubench.devices import DeviceInfo
 from gpubench.errors import InputError, MachineError
-from gpubench.files import trim_cache
 from gpubench.plugin.loading import load_plugins
 from gpubench.plugin.version import Version
 from gpubench.results.table import Row, read_table, rows_in

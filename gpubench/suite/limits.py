@@ -1,6 +1,7 @@
 """How large a suite may be. Each limit is far above real use, and keeps a mistake from exhausting the machine."""
 
 from gpubench.ops import Op
+from gpubench.ops.case import tensors_of
 
 FILE_BYTES = 4_000_000
 LAYERS = 10_000
@@ -22,7 +23,7 @@ def require_within(count: int, limit: int, what: str) -> None:
 
 
 def require_sane(op: Op) -> None:
-    for name, tensor in op.tensors().items():
+    for name, tensor in tensors_of(op).items():
         require_within(tensor.size, TENSOR_ELEMENTS, f"elements in {name}")
     if op.sequences:
         require_within(op.batch, SEQUENCE_BATCH, "sequences in a batch")

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpubench.ops import Attention, Case, Op
 from gpubench.suite.schema import Omission
+from gpubench.suite.serving import Serving
 from gpubench.units import listing
 
 
@@ -71,42 +72,6 @@ class LeftOut(Struct, kw_only=True):
         amount = f"{flops} of the model's FLOPs and {moved} of its memory traffic"
         warning = " Matrix products are among it, so this is NOT the model's time." if self.products else ""
         return f"Left out of the step: {amount} ({listing(self.what)}).{warning}"
-
-
-class Serving(Struct, kw_only=True, frozen=True):
-    """A language model as `llm` was asked about it, and what follows from its sizes alone."""
-
-    model: str
-    dtype: str
-    weights: str | None = None  # their format, if they are quantised
-    batches: list[int]
-    prompt: int
-    generate: int
-    gpus: int = 1
-    price: float | None = None  # of an hour on one GPU
-    parameters: int
-    weight_bytes: int  # of the whole model
-    cache_bytes: int  # of one sequence, with its prompt and all that it generates
-    largest_batch: int  # that fits on the devices
-    advice: str | None = None  # what would fit, if none of the batches does
-    notes: list[str] = []
-
-    @property
-    def misfit(self) -> str:
-        return f"{self.model} in {self.precision} does not fit at batch {self.batches[0]:,}. {self.advice}"
-
-    @property
-    def precision(self) -> str:
-        return f"{self.dtype} with {self.weights} weights" if self.weights else self.dtype
-
-
-USABLE_MEMORY = 0.9  # of a device's, for weights and cache. Engines keep the rest for activations and the runtime
-PREFILL = "prefill"  # the name of the step that reads a prompt
-
-
-def decoding(batch: int) -> str:
-    """The name of the step that adds a token to so many sequences."""
-    return f"decode at batch {batch}"
 
 
 @dataclass(frozen=True)

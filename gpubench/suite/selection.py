@@ -44,7 +44,7 @@ def expand(suite: Suite, selection: Selection | None = None) -> list[Entry]:
     for name in passes:
         if not any(name in layer.passes for layer in layers):
             raise InputError(f"{suite.source}: --pass: none of the selected layers runs a {name} pass")
-    if suite.is_model and (doubt := batch_doubt(suite, selection)):
+    if suite.is_model and (doubt := _batch_doubt(suite, selection)):
         raise InputError(
             f"{suite.source}: {doubt}. Import the model again at that batch, or choose layers with --layer"
         )
@@ -69,7 +69,7 @@ def in_a_model(case: Case) -> Case:
     return Case(op, case.pass_, case.precision.output.name)
 
 
-def batch_doubt(suite: Suite, selection: Selection) -> str | None:
+def _batch_doubt(suite: Suite, selection: Selection) -> str | None:
     """Why --batch would not scale every selected layer alike, if it would not."""
     layers = [layer for layer in _matching(suite, selection.layers) if layer.repeat] if selection.batches else []
     if fixed := [layer.name for layer in layers if layer.op.stands_alone]:
@@ -83,7 +83,7 @@ def batch_doubt(suite: Suite, selection: Selection) -> str | None:
 def doubts(suite: Suite, selection: Selection) -> list[str]:
     """Warnings of what will not be measured as the suite or the options seem to ask."""
     found = []
-    if doubt := batch_doubt(suite, selection):
+    if doubt := _batch_doubt(suite, selection):
         found.append(f"{doubt}.")
     if padded := [layer.name for layer in _matching(suite, selection.layers) if _attends_to_padding(layer.op)]:
         found.append(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from gpubench.files import append_line, cache_dir, logged_lines
+from gpubench.cache import append_line, cache_dir, logged_lines
 from gpubench.results.format import Baseline, Trial
 from gpubench.results.store import encoded
 

@@ -14,8 +14,8 @@ import pytest
 
 import gpubench
 from benchmarks import kills
+from gpubench.cache import trim_cache
 from gpubench.errors import RunWarning
-from gpubench.files import trim_cache
 from gpubench.results import read_run
 from gpubench.runner import recorder
 from tests.conftest import some

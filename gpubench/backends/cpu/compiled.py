@@ -12,8 +12,8 @@ import numba
 
 from gpubench.backends.cpu.simd import LANES
 from gpubench.backends.kernel import Build
+from gpubench.cache import cache_dir, cache_trouble
 from gpubench.errors import RunWarning
-from gpubench.files import cache_dir, cache_trouble
 from gpubench.sources import source_digest
 
 # numba notices an edit to a function's own file only, so the folder is named after all of them.

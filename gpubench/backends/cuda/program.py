@@ -17,9 +17,10 @@ import numpy as np
 from gpubench.backends import Buffers, Kernel, Launch, Tile
 from gpubench.backends.kernel import Build, Origin
 from gpubench.backends.layouts import BATCH_LAST, Layout
+from gpubench.cache import cache_dir, cache_trouble
 from gpubench.devices.toolchain import toolchain
 from gpubench.errors import RunWarning
-from gpubench.files import cache_dir, cache_trouble, digest, write_atomically
+from gpubench.files import digest, write_atomically
 
 # Offsets are 32-bit, and a tile may reach a little past a tensor's end.
 MAX_ELEMENTS = 2**31 - 2**20

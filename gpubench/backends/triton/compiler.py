@@ -17,7 +17,8 @@ from triton.compiler import ASTSource
 from gpubench.backends.cuda.program import Cubin, CudaKernel, Program, Resources
 from gpubench.backends.cupy import compiler as nvrtc
 from gpubench.backends.triton import BACKEND
-from gpubench.files import cache_dir, digest
+from gpubench.cache import cache_dir
+from gpubench.files import digest
 
 os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "triton"))
 
