@@ -12,6 +12,7 @@ import pandas as pd
 
 from gpubench.analysis.choice import matching
 from gpubench.analysis.differences import coinciding, commit_range
+from gpubench.analysis.health import is_health, vitals_of
 from gpubench.analysis.histories import histories, series_rows
 from gpubench.analysis.judgement import THRESHOLD, Judgement, judge, machine_spike_share
 from gpubench.errors import InputError
@@ -64,7 +65,15 @@ def gate(
     found = findings(share) if share and any(one["suspect"] for one in found) else found
     vanished = _vanished(tonight, earlier, accepted)
     gone = {one["job"] for one in vanished}
-    return pd.DataFrame([one for one in found if one["job"] not in gone] + vanished, dtype=object).infer_objects()
+    kept = [one for one in found if one["job"] not in gone]
+    return pd.DataFrame([*kept, *vanished, *_faults(tonight)], dtype=object).infer_objects()
+
+
+def _faults(tonight: pd.DataFrame) -> list[Row]:
+    """What `health` finds in its own suite's result. A card that has been faulty all along never becomes slower."""
+    faults = [vital for vital in vitals_of(tonight) if vital.verdict == "fault"] if is_health(tonight) else []
+    device = _unjudged(rows_in(tonight.head(1))[0]) | {"op": "health", "pass": "check", "flags": [], "verdict": "fault"}
+    return [device | {"layer": one.check, "job": one.check, "reason": f"{one.found}: {one.cause}"} for one in faults]
 
 
 def _accepted(acceptances: Sequence[Acceptance], run: Run, elsewhere: set[datetime]) -> _AcceptedTimes:

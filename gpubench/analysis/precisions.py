@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pandas as pd
 
 from gpubench.results.format import work_key
-from gpubench.results.table import Row, rows_in
+from gpubench.results.table import Row, rows_in, step_names
 
 _OF_THE_FORMAT = ("weights", "group")
 
@@ -18,15 +18,22 @@ def _work_in_any_precision(row: Row) -> str:
 
 
 def _precisions(cases: pd.DataFrame) -> dict[str, str]:
-    """Each side's dtype, with the formats of its quantised weights."""
-    formats: dict[str, set[str]] = defaultdict(set)
-    for side, shape in zip(cases["side"], cases["shape"], strict=True):
-        if isinstance(shape.get("weights"), str):
-            formats[side].add(shape["weights"])
-    return {
-        side: f"{dtype} with {' and '.join(sorted(formats[side]))} weights" if formats[side] else dtype
-        for side, dtype in cases.drop_duplicates("side")[["side", "dtype"]].itertuples(index=False)
-    }
+    """Each side's dtypes, with the formats of its quantised weights."""
+
+    def of_side(own: pd.DataFrame) -> str:
+        dtypes = " and ".join(sorted(set(own["dtype"])))
+        formats = sorted({shape["weights"] for shape in own["shape"] if isinstance(shape.get("weights"), str)})
+        return f"{dtypes} with {' and '.join(formats)} weights" if formats else dtypes
+
+    return {str(side): of_side(own) for side, own in cases.groupby("side", sort=False)}
+
+
+def _in_any_dtype(sides: pd.DataFrame) -> pd.DataFrame:
+    """With the names that their steps would have if all were in one dtype."""
+    cases = sides[~sides["is_step"]]
+    step_of = step_names(cases["layer"].tolist(), [""] * len(cases), cases["batch"].tolist(), is_published=False)
+    places = zip(sides["step_name"], sides["batch"], strict=True)
+    return sides.assign(step=[name or step_of("", batch) for name, batch in places])
 
 
 def _have_like_steps(cases: pd.DataFrame) -> bool:
@@ -40,9 +47,12 @@ def _have_like_steps(cases: pd.DataFrame) -> bool:
 
 def aligned(sides: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
     """The sides under keys that leave precision out, and each one's precision, if their models differ only in that."""
-    cases = sides[sides["in_step"]].drop_duplicates(["side", "layer", "work"])
-    precisions, is_swept = _precisions(cases), (cases.groupby("side")["dtype"].nunique() > 1).any()
+    cases = sides[sides["in_step"]]
+    precisions, is_swept = _precisions(cases), (cases.groupby(["side", "layer"])["dtype"].nunique() > 1).any()
     is_a_model = cases["weight_bytes"].any()
-    if is_swept or len(set(precisions.values())) < 2 or not is_a_model or not _have_like_steps(cases):
+    if is_swept or len(set(precisions.values())) < 2 or not is_a_model:
         return sides, {}
-    return sides.assign(work=list(map(_work_in_any_precision, rows_in(sides)))), precisions
+    alike = _in_any_dtype(sides)
+    if not _have_like_steps(alike[alike["in_step"]].drop_duplicates(["side", "layer", "work"])):
+        return sides, {}
+    return alike.assign(work=list(map(_work_in_any_precision, rows_in(alike)))), precisions

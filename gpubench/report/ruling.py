@@ -9,7 +9,7 @@ from gpubench.report.page import Cell, CiCase, Tone
 from gpubench.results import FAILED
 from gpubench.units import counted, listing
 
-FAILING = ("slower", "regression", "vanished", "failed", "incomplete", *FAILED)
+FAILING = ("slower", "regression", "vanished", "failed", "incomplete", "fault", *FAILED)
 _PASSING: dict[str, Tone] = {"same": "dim", "faster": "good", "improvement": "good"}
 
 

@@ -120,6 +120,14 @@ def test_a_fault_fails_the_stored_results_junit(cli):
     assert "x8 of x16" in cli("report", "h.json", "--format", "junit").stdout
 
 
+@pytest.mark.parametrize("errors", [0, 2])
+def test_a_fault_fails_the_gate_though_no_time_has_changed(cli, errors):
+    write_run(examined(card={"uncorrected_errors": errors}), Path("nights/1.json"))
+    said = cli("gate", "nights/1.json", "--history", "nights", code=int(errors > 0)).stdout
+    for text in (said, cli("history", "nights").stdout):
+        assert ("ECC errors check (fault)" in " ".join(text.split())) == bool(errors)
+
+
 def verdicts(run):
     return {vital.check: vital.verdict for vital in vitals_of(run)}
 

@@ -64,6 +64,7 @@ CHOICES = {
         Conv(input=image(70, 7, 9), batch=3, filters=77, kernel=3, padding=1, relu=True),
         "Indirect Product Product",
     ),
+    "one-pixel": (Conv(input=image(67, 1, 1), batch=3, filters=45, kernel=1, relu=True), "Thin Product Thin"),
     "upsampling": (
         ConvTranspose(input=image(16, 5, 6), batch=1, filters=16, kernel=4, stride=2, padding=1, groups=16),
         "Depthwise " * 3,
@@ -79,7 +80,7 @@ def test_each_convolution_kernel_is_right_however_its_work_is_cut(cpu, name, thr
     for case, kind in zip(cases(op), chosen.split(), strict=True):
         kernel = kernel_for("cpu", case, structs.replace(cpu.info, units=threads))
         assert type(getattr(kernel, "mirror", kernel)).__name__ == f"{kind}Kernel"
-        for given in ({}, {"z": 1}) if kind != "Product" else ({},):
+        for given in ({}, {"z": 1}) if kind not in ("Product", "Thin") else ({},):
             assert_right(cpu, kernel, kernel.default_tile(given))
 
 

@@ -110,6 +110,16 @@ def test_two_precisions_are_set_side_by_side_but_never_judged_as_one_work(cli):
     assert {row["verdict"] for row in judged if row["layer"] == "decode8.qkv"} == {"unmatched"}
 
 
+@pytest.mark.parametrize("dtypes", [("float16", "float16"), ("float8_e4m3", "bfloat16")])
+def test_so_are_two_dtypes_of_any_model(cli, dtypes):
+    for name, each, ms in (("wide", ("bfloat16",) * 2, 2.0), ("narrow", dtypes, 1.0)):
+        cases = [case(index, ms, dtype=dtype, weight_bytes=100) for index, dtype in enumerate(each)]
+        save(Path(f"{name}.json"), int(ms), cases)
+    assert [row["speedup"] for row in rows(cli, "compare", "wide.json", "narrow.json")] == [2, 2]
+    said = text(cli, "compare", "wide.json", "narrow.json")
+    assert "is 2.00x as fast" in said and f"is in {' and '.join(sorted(set(dtypes)))}" in said
+
+
 def test_the_gate_judges_each_step_by_itself(cli):
     Path("nights").mkdir()
     for day in range(10):

@@ -12,11 +12,12 @@ from gpubench.backends.cpu.simd import LANES
 from gpubench.backends.cpu.sliding import SlidingKernel
 from gpubench.backends.cpu.sparse import SparseRowsKernel
 from gpubench.backends.cpu.tasks import StagedKernel
-from gpubench.backends.cpu.thin import ThinKernel
+from gpubench.backends.cpu.thin import ThinKernel, as_dense
 from gpubench.backends.cpu.windows import FEW_CHANNELS
 from gpubench.backends.forms import form
 from gpubench.backends.grouped import Grouped, has_small_groups
 from gpubench.backends.product import round_up
+from gpubench.backends.thin import as_thin
 from gpubench.devices import DeviceInfo
 from gpubench.ops import Case, Conv
 
@@ -30,6 +31,7 @@ _LEAST_FILL = 0.6
 _MOST_ROW_TAPS, _MOST_ROW_VECTORS = 11, 1024  # a sliding row is unrolled, and takes longer to compile
 _MOST_TERMS = 2048  # of a sliding sum, whose weights stay in the first cache
 _MOST_TAPS = 128  # each is an entry in the indirect tables, for every position
+_FEW_PIXELS = 3  # up to which a 1x1 convolution of one-pixel images is quicker with no packing
 _DEEP, _FEW_POSITIONS = 96, 512 if LANES == 16 else 128
 
 
@@ -108,7 +110,8 @@ def convolution(case: Case, device: DeviceInfo) -> StagedKernel:
 
 def _product(case: Case, device: DeviceInfo) -> Kernel:
     if isinstance(case.op, Conv):
-        return convolution(case, device)
+        is_thin = case.op.batch <= _FEW_PIXELS and as_thin(as_dense(case))
+        return ThinKernel(case, device) if is_thin else convolution(case, device)
     kinds: dict[str, type[Kernel]] = {"product": ProductKernel, "thin": ThinKernel, "merge": MergeKernel}
     return kinds.get(form(case), SparseRowsKernel)(case, device)
 

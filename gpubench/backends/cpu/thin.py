@@ -4,6 +4,7 @@ A task has a problem and z indices of the wide side. It keeps their sums in scra
 whichever axis of the wide operand is contiguous. The thin operand is first packed as [problem][index][depth].
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ from gpubench.backends.cpu.tasks import (
 from gpubench.backends.product import ceil_div, round_up
 from gpubench.backends.thin import as_thin
 from gpubench.devices import DeviceInfo
-from gpubench.ops import Case
+from gpubench.ops import Case, Conv, Dense, Vector
 
 _STRIDES = record_type("problem index depth")
 _SETTINGS = record_type(
@@ -157,12 +158,25 @@ def _across_depth(s: Any, number: int, thread: int) -> None:
             _write(s, problem, row, first + index, sums[row * pitch + at])
 
 
+def as_dense(case: Case) -> Case:
+    """A 1x1 convolution of one pixel, as in squeeze-and-excitation, is a dense layer on the same buffers."""
+    op = case.op
+    if not (isinstance(op, Conv) and op.groups == 1):
+        return case
+    if {*op.kernel, op.input.height, op.input.width, op.output.height, op.output.width} != {1} or any(
+        map(any, op.padding)
+    ):
+        return case
+    source = Vector(features=op.input.channels)
+    return replace(case, op=Dense(input=source, batch=op.batch, units=op.filters, bias=op.bias, relu=op.relu))
+
+
 class ThinKernel(CpuKernel):
     """A task has z indices of the wide side. Where that is contiguous along the depth, it takes `depth` at a time."""
 
     def __init__(self, case: Case, device: DeviceInfo) -> None:
         super().__init__(case, device)
-        shape = as_thin(case)
+        shape = as_thin(as_dense(case))
         assert shape is not None
         self.shape = shape
         self._pitch = round_up(shape.depth, 16) + 16  # so that the rows fall in different sets of the cache
