@@ -156,7 +156,8 @@ def summary_of(records: list[Record], device: DeviceInfo, heats_left: int) -> tu
         for why in {"error", "declined"} & record.keys():
             name = " ".join(str(record[key]) for key in (*_CASE, "backend"))
             lines.append(f"{name}: {'FAILED' if why == 'error' else 'skipped'}: {record[why].strip()[:200]}")
-    lines += [f"{heats_left} heats are left; --resume runs them."] * bool(heats_left)
+    if heats_left:
+        lines.append(f"{heats_left} heats are left; --resume runs them.")
     return "\n".join(lines) + "\n", not (is_missed or any("error" in record for record in records))
 
 

@@ -33,9 +33,9 @@ def speeds(device: Device, suite: str, own: str, **options: Any) -> Iterator[tup
 def on_a_cpu(device: Device, budget_s: float | None) -> bool:
     every: list[float] = []
     for suite, batch in CPU_SUITES:
-        found = dict(speeds(device, suite, "cpu", batches=[batch] * bool(batch), budget=budget_s))
+        found = dict(speeds(device, suite, "cpu", batches=[batch] if batch else [], budget=budget_s))
         worst, mean = min(found, key=found.__getitem__), statistics.geometric_mean(found.values())
-        name = Path(suite).stem + f" at batch {batch}" * bool(batch)
+        name = Path(suite).stem + (f" at batch {batch}" if batch else "")
         print(f"{name}: {len(found)} cases, geometric mean {mean:.2f}, least {found[worst]:.2f} ({worst})", flush=True)
         every += found.values()
     mean = statistics.geometric_mean(every)

@@ -72,7 +72,8 @@ def gate(
 def _faults(tonight: pd.DataFrame) -> list[Row]:
     """What `health` finds in its own suite's result. A card that has been faulty all along never becomes slower."""
     faults = [vital for vital in vitals_of(tonight) if vital.verdict == "fault"] if is_health(tonight) else []
-    device = _unjudged(rows_in(tonight.head(1))[0]) | {"op": "health", "pass": "check", "flags": [], "verdict": "fault"}
+    no_case = {"op": "health", "pass": "check", "dtype": "", "backend": "", "flags": []}
+    device = _unjudged(rows_in(tonight.head(1))[0]) | no_case | {"verdict": "fault"}
     return [device | {"layer": one.check, "job": one.check, "reason": f"{one.found}: {one.cause}"} for one in faults]
 
 

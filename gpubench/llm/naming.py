@@ -23,7 +23,7 @@ def names_in(flow: Flow, stretches: list[Stretch], head: Node, routers: list[Nod
 def _of_attention(flow: Flow, stretch: Stretch) -> dict[Node, str]:
     names = {stretch.last: "o"}
     for node in stretch.cuts:
-        side = "q" * (node in stretch.queried) + "kv" * (node in stretch.keyed) or "q"
+        side = ("qkv" if node in stretch.queried else "kv") if node in stretch.keyed else "q"
         if isinstance(node.op, Norm):
             names[node] = f"{side}_norm"
         elif isinstance(node.op, Dense):

@@ -56,7 +56,7 @@ def case_names(frame: pd.DataFrame, among: Iterable[str] = ("dtype", "batch", "b
         extras = [
             f"b{row[key]}" if key == "batch" else f"flush={row[key]}" if key == "flush" else row[key]
             for key in varying
-            if row[key] != "builtin"
+            if row[key] not in ("builtin", "")
         ]
         return " ".join([row["layer"], short_pass(row["pass"]), *extras])
 
