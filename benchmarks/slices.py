@@ -52,7 +52,7 @@ def main() -> int:
         if not isinstance(plan, Plan) or plan.trial_case == entry.case or not entry.case.op.is_product:
             continue
         candidates = planning.candidates(kernel, plan).tiles
-        picks = np.random.default_rng(0).choice(len(candidates), arguments.tiles - 1, replace=False)
+        picks = np.random.default_rng(0).permutation(len(candidates))[: arguments.tiles - 1]
         tiles = [plan.default, *map(candidates.tile, picks)]
         # The least of a tile's samples, since a disturbance only adds time.
         first, second = samples_ms(device, entry.case, tiles, 2 * arguments.samples).reshape(len(tiles), 2, -1).min(2).T
