@@ -22,7 +22,8 @@ from gpubench.worker.workbench import Workbench
 
 # A step so long that its usual samples would outlast this gets fewer. Each is already a sum of many launches.
 _SAMPLING_S = 30
-_WARMS_ITSELF_S = 3  # warming up would take a whole step more, to no effect
+_WARMING_STEPS = 5  # a library that allocates touches fresh memory in its first few
+_WARMS_ITSELF_S = 3  # the most that warming up may take. A step as long as this has none
 # A host that runs out of memory kills the worker, where a GPU refuses an allocation.
 _HEADROOM = 1.15
 
@@ -41,7 +42,9 @@ class _StepSubject(Subject):
         return replace(stopping, least=max(1, int(_SAMPLING_S / self._step_s)))
 
     def warm_up_s(self, stopping: Stopping) -> float:
-        return WARM_UP_S if self._step_s < _WARMS_ITSELF_S else 0
+        if self._step_s >= _WARMS_ITSELF_S:
+            return 0
+        return min(max(_WARMING_STEPS * self._step_s, WARM_UP_S), _WARMS_ITSELF_S)
 
     def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
         failures = (f"{self._labels[kernel]}: {failure}" for kernel, failure in self._step.failures() if failure)
