@@ -1,6 +1,7 @@
 """In the worker: the requests that time a whole step, a suite's or a PyTorch module's."""
 
 import gc
+import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,6 +29,10 @@ _WARMS_ITSELF_S = 3  # the most that warming up may take. A step as long as this
 _HEADROOM = 1.15
 
 
+def _warm_up_s(step_s: float) -> float:
+    return 0 if step_s >= _WARMS_ITSELF_S else min(max(_WARMING_STEPS * step_s, WARM_UP_S), _WARMS_ITSELF_S)
+
+
 class _StepSubject(Subject):
     label = "step"
 
@@ -42,9 +47,7 @@ class _StepSubject(Subject):
         return replace(stopping, least=max(1, int(_SAMPLING_S / self._step_s)))
 
     def warm_up_s(self, stopping: Stopping) -> float:
-        if self._step_s >= _WARMS_ITSELF_S:
-            return 0
-        return min(max(_WARMING_STEPS * self._step_s, WARM_UP_S), _WARMS_ITSELF_S)
+        return _warm_up_s(self._step_s)
 
     def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
         failures = (f"{self._labels[kernel]}: {failure}" for kernel, failure in self._step.failures() if failure)
@@ -56,8 +59,11 @@ class _ModuleSubject(Subject):
 
     label = "module"
 
-    def __init__(self, timer: Timer, results: list[Any]) -> None:
-        self.timer, self._results = timer, results
+    def __init__(self, timer: Timer, results: list[Any], first_launch_s: float) -> None:
+        self.timer, self._results, self._first_launch_s = timer, results, first_launch_s
+
+    def warm_up_s(self, stopping: Stopping) -> float:
+        return max(_warm_up_s(self._first_launch_s), WARM_UP_S)
 
     def findings(self, samples_ms: list[float], is_overwritten: bool) -> Findings:
         return Findings("its output has NaNs" if any(bool(one.isnan().any()) for one in self._results) else None)
@@ -128,6 +134,9 @@ def time_module(workbench: Workbench, request: TimeModule) -> Measured | Failed 
     if reason := kernel.unsupported():
         return Skipped(reason)
     launch, results = kernel.launch_of(request.source, request.trains)
+    began = time.perf_counter()
     launch(device.stream)
-    subject = _ModuleSubject(Timer(device, launch, workbench.flush), results)
+    device.synchronize()
+    first_launch_s = time.perf_counter() - began
+    subject = _ModuleSubject(Timer(device, launch, workbench.flush), results, first_launch_s)
     return time_subject(device, subject, replace(request.sampling, energy=False))
