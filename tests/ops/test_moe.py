@@ -116,7 +116,7 @@ def test_quantised_experts_multiply_their_dequantised_values(weights):
 @pytest.mark.parametrize("weights", [None, "nvfp4", "fp8_block"])
 def test_weights_that_repeat_give_the_result_of_the_whole(monkeypatch, weights):
     monkeypatch.setattr("gpubench.ops.moe_data._DRAWN_WEIGHTS", 1)
-    monkeypatch.setattr("gpubench.ops.case._tensors", Moe.tensors)
+    monkeypatch.setattr("gpubench.ops.case.tensors_of", Moe.tensors)
     case = Case(small(688, units=384, batch=2, experts=2, bias=True, weights=weights), "forward")
     for hard in (one for one in (None, *case.op.hard_data("forward", case.precision)) if not one or not one.turn):
         inputs = real_inputs(case, hard=hard)
