@@ -23,6 +23,7 @@ def main() -> int:
     entries += [entry for name in ("gpt2", "resnet50-full") for entry in expand(load_suite(name))]
     entries += expand(load_suite("llama3-8b-decode"), Selection(batches=[1]))
     entries += expand(load_suite("mobilenetv2"), Selection(batches=[1]))
+    entries += expand(load_suite("cache_write steps=1 features=256 heads=4 page=16"))
     compiled = set()
     for backend in ("cupy", "numba"):
         compiler = import_module(f"gpubench.backends.{backend}.compiler")
