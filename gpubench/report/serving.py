@@ -159,7 +159,10 @@ def side_by_side(frames: Mapping[str, pd.DataFrame]) -> list[Table | Cell]:
     if not frames:
         return []
     every = pd.concat(frames, names=["side", "place"]).reset_index()
+    every = every.dropna(subset=["first_token_ms", "token_ms"], how="all")
     every = every[every["fits"]].sort_values("batch", kind="stable")
+    if every.empty:
+        return []
     question = ["model", "prompt", "generate"]
     is_one_question, columns = len(every.drop_duplicates(question)) == 1, list(_COLUMNS)[:4]
 

@@ -91,6 +91,14 @@ def test_a_layer_that_nothing_could_run_leaves_no_answer_but_a_collective_does_n
     assert run.exit_code == 3 and "There are no times" in said and "where the time goes" not in said
 
 
+def test_a_comparison_has_no_table_of_tokens_where_no_step_has_a_time(cli):
+    for day, name in enumerate(("a.json", "b.json")):
+        run = read_run(result(name, [20, 5], day, batches=[8]))
+        run.steps, run.cases = [], [one for one in run.cases if one.layer.endswith("qkv")]
+        write_run(run, Path(name))
+    assert "tokens" not in cli("compare", "a.json", "b.json").stdout.splitlines()
+
+
 def test_a_comparison_gives_the_cost_of_a_million_tokens_on_each_card(cli):
     result("a.json", [100, 20], name="NVIDIA A100", batches=[8], generate=101)
     result("h.json", [50, 10], batches=[8], generate=101)
