@@ -38,7 +38,8 @@ def gate_ruling(group: str, findings: pd.DataFrame, is_complete: bool) -> Ruling
     def finding(name: str, row: Row) -> Finding:
         verdict = _TOO_LARGE if "too_large" in row["flags"] and row["verdict"] == "skipped" else row["verdict"]
         figures = row["median_ms"], row["ratio"], row["judged"]
-        return Finding(group, full_name(row), name, verdict, _explanation(row), *figures)
+        tracked_as = row["layer"] if verdict == "fault" else full_name(row)  # a fault is the card's, and no case's
+        return Finding(group, tracked_as, name, verdict, _explanation(row), *figures)
 
     each = [*map(finding, case_names(findings), rows_in(findings)), *unfinished(group, is_complete)]
     is_young = findings["is_young"].any() and (findings["is_young"] | (findings["runs"] < LEAST_HISTORY)).all()

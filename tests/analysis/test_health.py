@@ -124,6 +124,8 @@ def test_a_fault_fails_the_stored_results_junit(cli):
 def test_a_fault_fails_the_gate_though_no_time_has_changed(cli, errors):
     write_run(examined(card={"uncorrected_errors": errors}), Path("nights/1.json"))
     said = cli("gate", "nights/1.json", "--history", "nights", code=int(errors > 0)).stdout
+    junit = cli("gate", "nights/1.json", "--history", "nights", "--format", "junit", code=int(errors > 0)).stdout
+    assert ('name="ECC errors"' in junit) == bool(errors)
     for text in (said, cli("history", "nights").stdout):
         assert ("ECC errors check (fault)" in " ".join(text.split())) == bool(errors)
 
